@@ -1,0 +1,28 @@
+"""Builds the CPU kernel. Everything else is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("src/hf_quant_plugin/kernels/csrc")
+
+
+class Optimised(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        ext.extra_compile_args = ["/O2", "/std:c11"] if self.compiler.compiler_type == "msvc" else ["-O3", "-g0"]
+        super().build_extension(ext)
+
+
+kernel = Extension(
+    "hf_quant_plugin.kernels._cpu",
+    sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+    depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    py_limited_api=True,
+    # With no compiler the package still installs and runs on plain torch. A release wheel must have it.
+    optional=os.environ.get("CIBUILDWHEEL") != "1",
+)
+
+setup(ext_modules=[kernel], cmdclass={"build_ext": Optimised}, options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -1,0 +1,194 @@
+"""Reads what `from_pretrained` knows, and steers its loader, the same way on transformers 4 and 5."""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..weight import TENSOR_NAMES
+
+# transformers 5 loads through "conversions": renamings, and ops that split or merge tensors.
+HAS_CONVERSIONS = importlib.util.find_spec("transformers.core_model_loading") is not None
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of the `from_pretrained` call in progress."""
+
+    files: list[str]
+    state_dict: Mapping[str, Tensor] | None
+    key_mapping: dict[str, str] | None
+    ignore_mismatched_sizes: bool
+    is_distributed: bool
+
+
+def current_request(files: list[str] | None) -> Request:
+    """No release gives a quantizer the options, and version 4 does not give it the files either. Without
+    them a checkpoint cannot be checked before memory is allocated, so they are read from the caller."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "from_pretrained" and "hf_quantizer" in frame.f_locals):
+        frame = frame.f_back
+    call = frame.f_locals if frame else {}
+    return Request(
+        files or call.get("checkpoint_files") or [],
+        call.get("state_dict"),
+        call.get("key_mapping"),
+        bool(call.get("ignore_mismatched_sizes")),
+        call.get("device_mesh") is not None,
+    )
+
+
+def by_model_name(model: Any, index: Mapping[str, Tensor], key_mapping: Any) -> dict[str, Tensor | None]:
+    """A checkpoint's tensors under the names that the loader will give them. The value is None where it
+    will split or merge them first, as the shape in the file then says nothing."""
+    names = set(model.state_dict())
+    names |= {name[: -len("weight")] + packed for name in names if name.endswith(".weight") for packed in TENSOR_NAMES}
+    if not HAS_CONVERSIONS:
+        prefix = model.base_model_prefix
+        in_file = bool(prefix) and any(key.startswith(prefix) for key in index)
+        in_model = bool(prefix) and hasattr(model, prefix)
+        renamed = model._get_key_renaming_mapping(
+            list(index), key_mapping, in_file and not in_model, in_model and not in_file
+        )
+        return {name: index[key] for key, name in renamed.items() if name in names}
+
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    conversions = get_model_conversion_mapping(model, key_mapping)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    targets = {source: each.target_patterns for each in converters for source in each.source_patterns}
+    known = dict.fromkeys(names, True)
+    found: dict[str, Tensor | None] = {}
+    for key, tensor in index.items():
+        name, source = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if name not in known and key in known:
+            name, source = key, None
+        if source is None:
+            found[name] = tensor
+        else:
+            found.update(dict.fromkeys(name.replace(targets[source][0], target) for target in targets[source]))
+    return {name: tensor for name, tensor in found.items() if name in names}
+
+
+def tied_names(model: Any) -> dict[str, list[str]]:
+    """Each parameter's name -> all the names of that parameter. Version 4 has tied them by now, and
+    version 5 has only listed them."""
+    by_identity: dict[int, list[str]] = {}
+    groups = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        groups[name] = by_identity.setdefault(id(parameter), [])
+        groups[name].append(name)
+    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+        if target in groups and source in groups and groups[target] is not groups[source]:
+            groups[source].extend(groups[target])
+            groups.update(dict.fromkeys(groups[target], groups[source]))
+    return groups
+
+
+def declare_ties(model: Any, packed_layers: Collection[str], ties: Mapping[str, str]) -> None:
+    """Version 5 ties by name, and a packed layer has no tensor called `weight` to tie."""
+    if hasattr(model, "all_tied_weights_keys"):
+        gone = {f"{name}.weight" for name in packed_layers}
+        kept = {target: source for target, source in model.all_tied_weights_keys.items() if not gone & {target, source}}
+        model.all_tied_weights_keys = {**kept, **ties}
+
+
+def restore_dense_ties(model: Any) -> None:
+    """The inverse of `declare_ties`, for a model whose layers are dense again."""
+    if hasattr(model, "all_tied_weights_keys"):
+        model.all_tied_weights_keys = {
+            re.sub(r"\.qweight$", ".weight", target): re.sub(r"\.qweight$", ".weight", source)
+            for target, source in model.all_tied_weights_keys.items()
+            if target.rpartition(".")[2] not in TENSOR_NAMES[1:]
+        }
+
+
+def keep_stored_dtypes(model: Any) -> None:
+    """Version 4 casts every float that it loads to this dtype, scales included, unless it is None."""
+    model.config._pre_quantization_dtype = None
+
+
+def after_loading(model: Any, dtype: torch.dtype) -> None:
+    if HAS_CONVERSIONS:
+        return
+    model.config._pre_quantization_dtype = dtype
+    # Version 4 reads such layers straight from the checkpoint, unquantized or with their scales cast.
+    if "disk" in getattr(model, "hf_device_map", {}).values():
+        raise ValueError("Offloading a quantized model to disk needs transformers 5. Upgrade, or change device_map.")
+
+
+def ignore_unexpected(model: Any, names: Iterable[str]) -> None:
+    """Keeps `names` out of the load report, with or without the base model's prefix."""
+    bare = (name.removeprefix(f"{model.base_model_prefix}.") for name in names)
+    patterns = {r"(^|\.)" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in bare}
+    before = model._keys_to_ignore_on_load_unexpected or []
+    model._keys_to_ignore_on_load_unexpected = type(before)([*before, *sorted(patterns)])
+
+
+def may_be_absent(model: Any, name: str) -> bool:
+    patterns = (*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ()))
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def fp32_patterns(model: Any, dtype: torch.dtype | None = None) -> set[str]:
+    """What the model wants kept in fp32 when it is loaded in `dtype`, or in any dtype."""
+    strict = set(model._keep_in_fp32_modules_strict or ())
+    return strict | set(model._keep_in_fp32_modules or ()) if dtype in (None, torch.float16) else strict
+
+
+def keep_packed_layers_whole_on_save(model: Any, packed_layers: Collection[str]) -> None:
+    """Saving undoes the loader's conversions. Those that would merge packed layers, or rename only some
+    of a layer's tensors, are left in place, and those layers are saved under the model's own names."""
+    if not getattr(model, "_weight_conversions", None):
+        return
+    from transformers.core_model_loading import WeightConverter
+
+    def harms(conversion: Any) -> bool:
+        reverse = conversion.reverse_transform()
+        for layer in packed_layers:
+            renamed = [reverse.rename_source_key(f"{layer}.{name}") for name in ("weight", "qweight", "bias")]
+            if isinstance(conversion, WeightConverter) and any(matched for _, matched in renamed):
+                return True
+            if renamed[0][0].removesuffix(".weight") != renamed[1][0].removesuffix(".qweight"):
+                return True
+        return False
+
+    model._weight_conversions = [each for each in model._weight_conversions if not harms(each)]
+
+
+class _Failure(dict[str, Tensor]):
+    """The loader hides an op's exception behind a general one, after loading everything else. It reads the
+    op's result outside that guard, so this raises the real error at once."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    def items(self) -> Any:
+        raise self.error
+
+
+@dataclass(frozen=True)
+class QuantizeOp:
+    """Version 5's form of "quantize this weight": full name and tensor in, full names and tensors out."""
+
+    quantize: Callable[[str, Tensor], dict[str, Tensor]]
+    same_layer: Callable[[str], Iterable[str]]
+
+    def convert(self, tensors: dict[str, Any], missing_keys: set[str] | None = None, **_: Any) -> dict[str, Tensor]:
+        result: dict[str, Tensor] = {}
+        try:
+            for name, value in tensors.items():
+                result.update(self.quantize(name, value[0] if isinstance(value, list) else value))
+                if missing_keys is not None:
+                    missing_keys.difference_update(self.same_layer(name))
+        except ValueError as error:
+            return _Failure(error)
+        return result

@@ -1,0 +1,98 @@
+"""Repairs model code written for older transformers, on the one loaded model and nowhere else."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+from torch import nn
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+
+from .loader import HAS_CONVERSIONS
+
+
+def _custom_models(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and not type(module).__module__.startswith("transformers."):
+            yield module
+
+
+def repair(model: Any) -> None:
+    for module in _custom_models(model):
+        if HAS_CONVERSIONS and isinstance(module._tied_weights_keys, list | tuple | set):
+            # Version 5 wants a mapping. Its values matter only for a tied config, which has failed by now.
+            module._tied_weights_keys = {name: name for name in module._tied_weights_keys}
+    # The Auto classes of version 4 add GenerationMixin to such code themselves.
+    if hasattr(model, "prepare_inputs_for_generation") and not isinstance(model, GenerationMixin):
+        model.__class__ = _generating_class(type(model))
+        model.generation_config = GenerationConfig.from_model_config(model.config)
+
+
+class _OwnStateGeneration(GenerationMixin):
+    """Generation for a model that passes a recurrent state under a name of its own, and takes no Cache."""
+
+    _state_names: frozenset[str]
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
+        model_kwargs = super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+        for name in self._state_names & set(outputs):
+            model_kwargs[name] = outputs[name] if model_kwargs.get("use_cache", True) else None
+        return model_kwargs
+
+    def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+        # Beams change places at each step, and nothing says how to reorder this state.
+        return super()._beam_search(*args, **{**kwargs, "use_cache": False})
+
+
+@cache
+def _generating_class(original: Any) -> type:
+    """A subclass under the same name and module, so that saving still finds the original's source."""
+    members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
+    if any(re.search("past_key_value|^cache$", name) for name in inspect.signature(original.forward).parameters):
+        return type(original.__name__, (original, GenerationMixin), members)
+    names = frozenset(inspect.signature(original.prepare_inputs_for_generation).parameters)
+    members |= {"_state_names": names, "_is_stateful": True}
+    return type(original.__name__, (original, _OwnStateGeneration, GenerationMixin), members)
+
+
+def guard_loaded_tensors(model: nn.Module, loaded: Collection[str]) -> None:
+    """Stops `_init_weights` from changing the tensors called `loaded`. transformers calls it on any module
+    that has something left to initialise, and trusts it to spare the rest; older code does not."""
+    guarded: dict[int, list[str]] = {}
+    for name in loaded:
+        owner, _, leaf = name.rpartition(".")
+        guarded.setdefault(id(model.get_submodule(owner)), []).append(leaf)
+    for module in _custom_models(model):
+        module._init_weights = partial(_init_on_copies, module._init_weights, guarded)
+
+
+def release_loaded_tensors(model: nn.Module) -> None:
+    for module in _custom_models(model):
+        vars(module).pop("_init_weights", None)
+
+
+def _init_on_copies(init: Callable[[nn.Module], None], guarded: dict[int, list[str]], module: nn.Module) -> None:
+    with _copies_in_place(module, guarded):
+        init(module)
+
+
+@contextmanager
+def _copies_in_place(module: nn.Module, guarded: dict[int, list[str]]) -> Iterator[None]:
+    originals: list[tuple[Any, str, Any]] = []
+    for owner in module.modules():
+        for table in (owner._parameters, owner._buffers):
+            originals += [(table, name, table[name]) for name in guarded.get(id(owner), ()) if name in table]
+    for table, name, tensor in originals:
+        copy = tensor.detach().clone()
+        table[name] = nn.Parameter(copy, requires_grad=False) if isinstance(tensor, nn.Parameter) else copy
+    try:
+        yield
+    finally:
+        for table, name, tensor in originals:
+            table[name] = tensor

@@ -1,0 +1,1 @@
+"""Matrix products and row lookups on packed weights."""

@@ -1,0 +1,80 @@
+/* What the scheduler, the layout and the instruction sets share. */
+#ifndef HQ_INTERNAL_H
+#define HQ_INTERNAL_H
+
+#include <string.h>
+
+#include "kernel.h"
+
+/* 64 products of a centred 4-bit code and an int8 are the most that two int16 lanes can sum. */
+#define SEGMENT_INPUTS 64
+/* Rows of x in flight at once, which bounds the scratch memory. */
+#define SLAB_ROWS 256
+
+/* A run of inputs within one group, which shares an activation scale. A step that straddles two
+ * segments belongs to both; each has zeros for the other's activations. */
+typedef struct {
+    int32_t begin, end, group, first_step, steps;
+} segment;
+
+/* One row's rounded activations in one segment: this header, then four int8 for each step. */
+typedef struct {
+    float scale, sum;
+    int32_t seed; /* an accumulator's start, which centres the codes */
+} slot;
+
+typedef struct {
+    const hq_weight *w;
+    hq_call call; /* one slab */
+    int64_t blocks, groups, tiles;
+    const segment *segments;
+    int64_t segment_count;
+    int whole_blocks; /* no group ends inside a block */
+    char *prepared;   /* for each row: its slots, or x * input_scale in fp32 when exact */
+    int64_t slot_bytes, row_bytes;
+} matmul;
+
+struct hq_isa {
+    const char *name;
+    void (*prepare)(const matmul *job, int64_t row);
+    void (*multiply)(const matmul *job, int64_t tile_pair);
+    void (*dense_row)(const hq_weight *w, int64_t row, float *dense);
+};
+
+extern const hq_isa hq_avx2, hq_neon, hq_portable;
+
+/* Calls `body(context, i)` for each i below `count`. `work` is the total, in multiply-adds. */
+const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t),
+                        const void *context);
+
+/* Where step `step` of the plane of `width` bits lies. The plane's first vector has the same
+ * number as its lowest bit in the code: the total width of the planes before it. */
+HQ_INLINE int plane_start(int bits, int width) { return bits & ~(2 * width - 1); }
+HQ_INLINE int plane_vector(int bits, int width, int step) { return plane_start(bits, width) + step * width / 8; }
+HQ_INLINE int plane_shift(int width, int step) { return step * width % 8; }
+HQ_INLINE uint32_t plane_mask(int width) { return ((1u << width) - 1) * 0x01010101u; }
+
+/* One row's four codes at a step, one to a byte. `words` is that row's word in the first vector. */
+HQ_INLINE uint32_t step_codes(const uint32_t *words, int bits, int step) {
+    uint32_t codes = 0;
+    HQ_UNROLL
+    for (int width = 8; width; width /= 2)
+        if (bits & width)
+            codes |= (words[8 * plane_vector(bits, width, step)] >> plane_shift(width, step) & plane_mask(width))
+                     << plane_start(bits, width);
+    return codes;
+}
+
+HQ_INLINE uint32_t float_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+HQ_INLINE float bits_float(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+#endif

@@ -1,0 +1,88 @@
+/* The CPU kernel's C interface. It depends on neither Python nor torch.
+ *
+ * Tiled layout. Eight output rows form a tile, and 32 inputs of a tile form a block of `bits`
+ * 32-byte vectors. A block is read in eight steps; step s yields one byte for each row r and input
+ * 4s + j, at position 4r + j. At 8 bits, vector s is step s. Other widths are cut into planes of
+ * 4, 2 and 1 bits, lowest bits first, and a plane of w bits holds 8 / w steps in each vector.
+ * Scales and zero points are [tiles][groups][8]. Padding is zero. */
+#ifndef HQ_KERNEL_H
+#define HQ_KERNEL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#define HQ_INLINE static __forceinline
+#define HQ_UNROLL
+#else
+#define HQ_INLINE static inline __attribute__((always_inline))
+#define HQ_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define HQ_X86 1
+#elif defined(__aarch64__) && defined(__GNUC__)
+#define HQ_ARM 1
+#endif
+
+/* Expands `call(bits)` with a constant, so that each width gets straight-line code. */
+#define HQ_FOR_BITS(bits, call) \
+    switch (bits) {             \
+    case 1: call(1); break;     \
+    case 2: call(2); break;     \
+    case 3: call(3); break;     \
+    case 4: call(4); break;     \
+    case 5: call(5); break;     \
+    case 6: call(6); break;     \
+    case 7: call(7); break;     \
+    default: call(8); break;    \
+    }
+
+typedef enum { HQ_F32, HQ_F16, HQ_BF16 } hq_dtype;
+
+typedef struct {
+    int64_t out, in, group_size;
+    int bits;
+    const uint8_t *codes;
+    const void *scale;
+    hq_dtype scale_dtype;      /* HQ_F16 or HQ_F32 */
+    const uint8_t *zero_point; /* in units of 2^(bits - 8); NULL when symmetric */
+    const float *input_scale;  /* [in], or NULL */
+    float gain;                /* multiplies the whole weight */
+} hq_weight;
+
+typedef struct {
+    int64_t rows;
+    hq_dtype dtype;   /* of x, y and bias */
+    const void *x;    /* [rows][in] */
+    const void *bias; /* [out], or NULL */
+    void *y;          /* [rows][out] */
+    int int8;         /* round x to int8, in runs of up to 64 inputs within a group */
+} hq_call;
+
+/* The signature of torch_parallel_for. With `run` NULL, work stays on the calling thread. */
+typedef void (*hq_range_fn)(int64_t begin, int64_t end, void *context);
+typedef struct {
+    int32_t (*run)(int64_t begin, int64_t end, int64_t grain, hq_range_fn body, void *context);
+    int64_t threads;
+} hq_pool;
+
+typedef struct hq_isa hq_isa;
+
+/* The instruction sets that this CPU runs, best first; NULL past the last. */
+const hq_isa *hq_isa_at(int index);
+const char *hq_isa_name(const hq_isa *isa);
+
+/* Each returns NULL, or what went wrong. */
+const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call);
+const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,
+                    float *dense);
+/* Converts between a checkpoint's bit stream, [out][ceil(in * bits / 32)] words, and tiles. */
+const char *hq_repack(hq_pool pool, int64_t out, int64_t in, int bits, uint32_t *stream, uint32_t *tiles,
+                      int to_tiles);
+
+HQ_INLINE int64_t hq_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+HQ_INLINE int64_t hq_min(int64_t a, int64_t b) { return a < b ? a : b; }
+HQ_INLINE int64_t hq_dtype_size(hq_dtype dtype) { return dtype == HQ_F32 ? 4 : 2; }
+
+#endif

@@ -1,0 +1,206 @@
+/* The Python binding. It reads each tensor's address and size from the tensor itself, and checks
+ * every size before any work starts. It does not link to torch. */
+#include <Python.h>
+
+#include "kernel.h"
+
+/* Sizes stay far enough below 2^31 for int32 positions, and their products below 2^63. */
+#define MAX_SIZE ((int64_t)1 << 28)
+#define MAX_ISAS 4
+
+/* Set at import, and only read after that. */
+static const hq_isa *isas[MAX_ISAS];
+static int isa_count;
+static hq_pool shared_pool;
+static PyObject *data_ptr_name, *nbytes_name, *is_cpu_name, *is_contiguous_name;
+
+/* Each reader returns 0 with an exception set, so that they chain with &&. */
+static int read_int(PyObject *object, const char *name, int64_t least, int64_t most, int64_t *value) {
+    *value = PyLong_AsLongLong(object);
+    if (*value == -1 && PyErr_Occurred()) return 0;
+    if (*value >= least && *value <= most) return 1;
+    PyErr_Format(PyExc_ValueError, "%s is %lld; the CPU kernel takes %lld to %lld", name, (long long)*value,
+                 (long long)least, (long long)most);
+    return 0;
+}
+
+static int read_member(PyObject *tensor, PyObject *name, int call, long long *value) {
+    PyObject *member = call ? PyObject_CallMethodObjArgs(tensor, name, NULL) : PyObject_GetAttr(tensor, name);
+    if (!member) return 0;
+    *value = PyLong_AsLongLong(member);
+    Py_DECREF(member);
+    return *value != -1 || !PyErr_Occurred();
+}
+
+static int read_tensor(PyObject *tensor, const char *name, int64_t bytes, int64_t alignment, void **data) {
+    long long is_cpu, is_contiguous, size, address;
+    if (!read_member(tensor, is_cpu_name, 0, &is_cpu) || !read_member(tensor, is_contiguous_name, 1, &is_contiguous) ||
+        !read_member(tensor, nbytes_name, 0, &size) || !read_member(tensor, data_ptr_name, 1, &address))
+        return 0;
+    *data = (void *)(uintptr_t)address;
+    if (size != bytes)
+        PyErr_Format(PyExc_ValueError, "%s has %lld bytes; the sizes given need %lld", name, size, (long long)bytes);
+    else if (!is_cpu || !is_contiguous || (bytes && !address) || address % alignment)
+        PyErr_Format(PyExc_ValueError, "%s must be a contiguous, aligned tensor in CPU memory", name);
+    else
+        return 1;
+    return 0;
+}
+
+static int read_optional(PyObject *tensor, const char *name, int64_t bytes, int64_t alignment, void **data) {
+    *data = NULL;
+    return tensor == Py_None || read_tensor(tensor, name, bytes, alignment, data);
+}
+
+static int has_arguments(Py_ssize_t given, Py_ssize_t needed) {
+    if (given != needed) PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", needed, given);
+    return given == needed;
+}
+
+static int read_pool(PyObject *threads, hq_pool *pool) {
+    *pool = shared_pool;
+    return read_int(threads, "threads", 1, MAX_SIZE, &pool->threads);
+}
+
+/* (out, in, bits) */
+static int read_shape(PyObject *const *args, hq_weight *w) {
+    int64_t bits;
+    if (!read_int(args[0], "out_features", 1, MAX_SIZE, &w->out) ||
+        !read_int(args[1], "in_features", 1, MAX_SIZE, &w->in) || !read_int(args[2], "bits", 1, 8, &bits))
+        return 0;
+    w->bits = (int)bits;
+    return 1;
+}
+
+static int64_t tile_bytes(const hq_weight *w) { return hq_ceil_div(w->out, 8) * hq_ceil_div(w->in, 32) * 32 * w->bits; }
+
+/* (isa, threads, qweight, scale, zero_point, input_scale, out, in, bits, group_size, gain) */
+#define WEIGHT_ARGUMENTS 11
+static int read_weight(PyObject *const *args, const hq_isa **isa, hq_pool *pool, hq_weight *w) {
+    int64_t isa_index;
+    long long scale_bytes;
+    void *codes, *scale, *zero_point, *input_scale;
+    if (!read_int(args[0], "isa", 0, isa_count - 1, &isa_index) || !read_pool(args[1], pool) ||
+        !read_shape(args + 6, w) || !read_int(args[9], "group_size", 1, w->in, &w->group_size) ||
+        !read_member(args[3], nbytes_name, 0, &scale_bytes))
+        return 0;
+    const int64_t scales = hq_ceil_div(w->out, 8) * 8 * hq_ceil_div(w->in, w->group_size);
+    w->scale_dtype = scale_bytes == 4 * scales ? HQ_F32 : HQ_F16;
+    const int64_t scale_size = hq_dtype_size(w->scale_dtype);
+    if (!read_tensor(args[2], "qweight", tile_bytes(w), 4, &codes) ||
+        !read_tensor(args[3], "scale", scales * scale_size, scale_size, &scale) ||
+        !read_optional(args[4], "zero_point", scales, 1, &zero_point) ||
+        !read_optional(args[5], "input_scale", 4 * w->in, 4, &input_scale))
+        return 0;
+    *isa = isas[isa_index];
+    w->codes = codes, w->scale = scale, w->zero_point = zero_point, w->input_scale = input_scale;
+    w->gain = (float)PyFloat_AsDouble(args[10]);
+    return !PyErr_Occurred();
+}
+
+static PyObject *finish(const char *error) {
+    if (error) return PyErr_Format(PyExc_RuntimeError, "CPU kernel: %s", error);
+    Py_INCREF(Py_None);
+    return Py_None;
+}
+
+/* (weight arguments, x, bias, y, rows, dtype, int8) */
+static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    const hq_isa *isa;
+    const char *error;
+    hq_pool pool;
+    hq_weight w;
+    int64_t rows, dtype, int8;
+    void *x, *bias, *y;
+    (void)module;
+    if (!has_arguments(count, WEIGHT_ARGUMENTS + 6) || !read_weight(args, &isa, &pool, &w)) return NULL;
+    args += WEIGHT_ARGUMENTS;
+    if (!read_int(args[3], "rows", 0, MAX_SIZE, &rows) || !read_int(args[4], "dtype", HQ_F32, HQ_BF16, &dtype) ||
+        !read_int(args[5], "int8", 0, 1, &int8))
+        return NULL;
+    const int64_t size = hq_dtype_size((hq_dtype)dtype);
+    if (!read_tensor(args[0], "x", rows * w.in * size, size, &x) ||
+        !read_optional(args[1], "bias", w.out * size, size, &bias) ||
+        !read_tensor(args[2], "y", rows * w.out * size, size, &y))
+        return NULL;
+    const hq_call call = {rows, (hq_dtype)dtype, x, bias, y, (int)int8};
+    Py_BEGIN_ALLOW_THREADS
+    error = hq_linear(isa, pool, &w, &call);
+    Py_END_ALLOW_THREADS
+    return finish(error);
+}
+
+/* (weight arguments, index, dense, count) */
+static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    const hq_isa *isa;
+    const char *error;
+    hq_pool pool;
+    hq_weight w;
+    int64_t wanted;
+    void *index, *dense;
+    (void)module;
+    if (!has_arguments(count, WEIGHT_ARGUMENTS + 3) || !read_weight(args, &isa, &pool, &w)) return NULL;
+    args += WEIGHT_ARGUMENTS;
+    if (!read_int(args[2], "count", 0, MAX_SIZE, &wanted) || !read_tensor(args[0], "index", 8 * wanted, 8, &index) ||
+        !read_tensor(args[1], "dense", 4 * wanted * w.in, 4, &dense))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = hq_rows(isa, pool, &w, index, wanted, dense);
+    Py_END_ALLOW_THREADS
+    return finish(error);
+}
+
+/* (threads, stream, tiles, out, in, bits, to_tiles) */
+static PyObject *repack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    const char *error;
+    hq_pool pool;
+    hq_weight w;
+    int64_t to_tiles;
+    void *stream, *tiles;
+    (void)module;
+    if (!has_arguments(count, 7) || !read_pool(args[0], &pool) || !read_shape(args + 3, &w) ||
+        !read_int(args[6], "to_tiles", 0, 1, &to_tiles) ||
+        !read_tensor(args[1], "stream", 4 * w.out * hq_ceil_div(w.in * w.bits, 32), 4, &stream) ||
+        !read_tensor(args[2], "tiles", tile_bytes(&w), 4, &tiles))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    error = hq_repack(pool, w.out, w.in, w.bits, stream, tiles, (int)to_tiles);
+    Py_END_ALLOW_THREADS
+    return finish(error);
+}
+
+static PyObject *use_pool(PyObject *module, PyObject *address) {
+    void *function = PyLong_AsVoidPtr(address);
+    (void)module;
+    if (PyErr_Occurred()) return NULL;
+    shared_pool.run = (int32_t(*)(int64_t, int64_t, int64_t, hq_range_fn, void *))(uintptr_t)function;
+    return finish(NULL);
+}
+
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+
+static PyMethodDef methods[] = {
+    {"linear", FAST(linear), "Writes x @ weight.T + bias into y."},
+    {"rows", FAST(rows), "Writes the chosen rows of the weight into dense, in fp32."},
+    {"repack", FAST(repack), "Converts between the bit stream and tiles."},
+    {"use_pool", use_pool, METH_O, "Takes the address of torch_parallel_for."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_cpu", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__cpu(void) {
+    if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr")) ||
+        !(nbytes_name = PyUnicode_InternFromString("nbytes")) ||
+        !(is_cpu_name = PyUnicode_InternFromString("is_cpu")) ||
+        !(is_contiguous_name = PyUnicode_InternFromString("is_contiguous")))
+        return NULL;
+    for (isa_count = 0; isa_count < MAX_ISAS && (isas[isa_count] = hq_isa_at(isa_count));) isa_count++;
+    PyObject *names = PyTuple_New(isa_count);
+    if (!names) return NULL;
+    for (int i = 0; i < isa_count; i++) PyTuple_SetItem(names, i, PyUnicode_FromString(hq_isa_name(isas[i])));
+    PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+    if (module && PyModule_AddObjectRef(module, "ISAS", names) < 0) Py_CLEAR(module);
+    Py_DECREF(names);
+    return module;
+}

@@ -1,0 +1,80 @@
+/* NEON with the dot product extension. detect.c decides if it runs. */
+#include "internal.h"
+
+#ifdef HQ_ARM
+#include <arm_neon.h>
+
+typedef struct { uint8x16_t low, high; } bytes;
+typedef struct { int32x4_t low, high; } dots;
+typedef struct { float32x4_t low, high; } floats;
+
+HQ_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+HQ_INLINE floats floats_load(const float *from) { return (floats){vld1q_f32(from), vld1q_f32(from + 4)}; }
+HQ_INLINE void floats_store(float *to, floats v) { vst1q_f32(to, v.low), vst1q_f32(to + 4, v.high); }
+HQ_INLINE floats floats_all(float value) { return (floats){vdupq_n_f32(value), vdupq_n_f32(value)}; }
+HQ_INLINE floats floats_mul(floats a, floats b) { return (floats){vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)}; }
+HQ_INLINE floats floats_sub(floats a, floats b) { return (floats){vsubq_f32(a.low, b.low), vsubq_f32(a.high, b.high)}; }
+HQ_INLINE floats floats_fma(floats a, floats b, floats c) {
+    return (floats){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
+}
+HQ_INLINE floats floats_from_u8(const uint8_t *from) {
+    const uint16x8_t wide = vmovl_u8(vld1_u8(from));
+    return (floats){vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))), vcvtq_f32_u32(vmovl_high_u16(wide))};
+}
+HQ_INLINE floats floats_from_f16(const uint16_t *from) {
+    const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
+    return (floats){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
+    vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)));
+}
+
+HQ_INLINE bytes bytes_load(const uint8_t *from) { return (bytes){vld1q_u8(from), vld1q_u8(from + 16)}; }
+HQ_INLINE bytes bytes_or(bytes a, bytes b) { return (bytes){vorrq_u8(a.low, b.low), vorrq_u8(a.high, b.high)}; }
+HQ_INLINE uint8x16_t half_field(uint8x16_t v, int from, int to, int width) {
+    if (from > to) v = v >> (uint8_t)(from - to);
+    if (from < to) v = v << (uint8_t)(to - from);
+    return to == 0 && from + width == 8 ? v : vandq_u8(v, vdupq_n_u8((uint8_t)(((1 << width) - 1) << to)));
+}
+HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
+    return (bytes){half_field(v.low, from, to, width), half_field(v.high, from, to, width)};
+}
+HQ_INLINE float32x4_t half_input(uint8x16_t v, int64_t input) {
+    const uint32x4_t shifted = vshlq_u32(vreinterpretq_u32_u8(v), vdupq_n_s32(-8 * (int)input));
+    return vcvtq_f32_u32(vandq_u32(shifted, vdupq_n_u32(255)));
+}
+HQ_INLINE floats bytes_input(bytes v, int64_t input) {
+    return (floats){half_input(v.low, input), half_input(v.high, input)};
+}
+
+/* sdot reads codes as signed, so those of 8 bits are centred first; the seed centres the others.
+ * Older compilers offer the intrinsic only when the whole build targets the extension. */
+HQ_INLINE int32x4_t half_dot(int32x4_t sums, uint8x16_t codes, int32x4_t x, int bits) {
+    if (bits == 8) codes = veorq_u8(codes, vdupq_n_u8(128));
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sums, vreinterpretq_s8_u8(codes), vreinterpretq_s8_s32(x));
+#else
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
+    return sums;
+#endif
+}
+HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int bits) {
+    return bits == 8 ? 0 : -(1 << (bits - 1)) * (low + high);
+}
+HQ_INLINE dots dots_start(int32_t seed) { return (dots){vdupq_n_s32(seed), vdupq_n_s32(seed)}; }
+HQ_INLINE dots dots_add(dots sums, bytes codes, const int8_t *four, int bits) {
+    int32_t word;
+    memcpy(&word, four, 4);
+    const int32x4_t x = vdupq_n_s32(word);
+    return (dots){half_dot(sums.low, codes.low, x, bits), half_dot(sums.high, codes.high, x, bits)};
+}
+HQ_INLINE floats dots_finish(dots sums, int bits) {
+    (void)bits;
+    return (floats){vcvtq_f32_s32(sums.low), vcvtq_f32_s32(sums.high)};
+}
+
+#include "routines.h"
+
+const hq_isa hq_neon = {"neon", prepare, multiply, dense_row};
+#endif

@@ -1,0 +1,63 @@
+/* Plain C, for any little-endian CPU. The loops have fixed lengths, so that compilers vectorise them. */
+#include "internal.h"
+
+typedef struct { uint32_t row[8]; } bytes;
+typedef struct { int32_t row[8]; } dots;
+typedef struct { float row[8]; } floats;
+
+#define EACH_ROW(type, value)                      \
+    type result;                                   \
+    for (int r = 0; r < 8; r++) result.row[r] = value; \
+    return result
+
+HQ_INLINE void prefetch(uintptr_t address) { (void)address; }
+
+HQ_INLINE float from_f16(uint32_t half) {
+    const uint32_t exponent = half & 0x7c00, shifted = (half & 0x7fff) << 13;
+    const float magnitude = exponent == 0 ? (float)(half & 0x3ff) * 0x1p-24f
+                                          : bits_float(shifted + (exponent == 0x7c00 ? 0x70000000u : 0x38000000u));
+    return bits_float(float_bits(magnitude) | (half & 0x8000) << 16);
+}
+
+HQ_INLINE uint16_t to_f16(float value) {
+    const uint32_t sign = float_bits(value) >> 16 & 0x8000, magnitude = float_bits(value) & 0x7fffffff;
+    if (magnitude >= 0x47800000) return (uint16_t)(sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00));
+    /* Below 2^-14, adding 0.5 rounds to a multiple of 2^-24, which is the subnormal's mantissa. */
+    if (magnitude < 0x38800000) return (uint16_t)(sign | (float_bits(bits_float(magnitude) + 0.5f) - 0x3f000000));
+    return (uint16_t)(sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13);
+}
+
+HQ_INLINE floats floats_load(const float *from) { EACH_ROW(floats, from[r]); }
+HQ_INLINE void floats_store(float *to, floats v) { memcpy(to, v.row, 32); }
+HQ_INLINE floats floats_all(float value) { EACH_ROW(floats, value); }
+HQ_INLINE floats floats_mul(floats a, floats b) { EACH_ROW(floats, a.row[r] * b.row[r]); }
+HQ_INLINE floats floats_sub(floats a, floats b) { EACH_ROW(floats, a.row[r] - b.row[r]); }
+HQ_INLINE floats floats_fma(floats a, floats b, floats c) { EACH_ROW(floats, a.row[r] * b.row[r] + c.row[r]); }
+HQ_INLINE floats floats_from_u8(const uint8_t *from) { EACH_ROW(floats, from[r]); }
+HQ_INLINE floats floats_from_f16(const uint16_t *from) { EACH_ROW(floats, from_f16(from[r])); }
+HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
+    for (int r = 0; r < 8; r++) to[r] = to_f16(v.row[r]);
+}
+
+HQ_INLINE bytes bytes_load(const uint8_t *from) { EACH_ROW(bytes, ((const uint32_t *)from)[r]); }
+HQ_INLINE bytes bytes_or(bytes a, bytes b) { EACH_ROW(bytes, a.row[r] | b.row[r]); }
+HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
+    EACH_ROW(bytes, (v.row[r] >> from & plane_mask(width)) << to);
+}
+HQ_INLINE floats bytes_input(bytes v, int64_t input) { EACH_ROW(floats, (float)(int32_t)(v.row[r] >> 8 * input & 255)); }
+
+HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int bits) { return -(1 << (bits - 1)) * (low + high); }
+HQ_INLINE dots dots_start(int32_t seed) { EACH_ROW(dots, seed); }
+HQ_INLINE dots dots_add(dots sums, bytes codes, const int8_t *four, int bits) {
+    (void)bits;
+#define PRODUCT(j) ((int32_t)(codes.row[r] >> 8 * j & 255) * four[j])
+    EACH_ROW(dots, sums.row[r] + PRODUCT(0) + PRODUCT(1) + PRODUCT(2) + PRODUCT(3));
+}
+HQ_INLINE floats dots_finish(dots sums, int bits) {
+    (void)bits;
+    EACH_ROW(floats, (float)sums.row[r]);
+}
+
+#include "routines.h"
+
+const hq_isa hq_portable = {"portable", prepare, multiply, dense_row};

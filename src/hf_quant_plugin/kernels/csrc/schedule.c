@@ -1,0 +1,128 @@
+/* Cuts a job into pieces and spreads them over the caller's thread pool. Nothing here is global. */
+#include <stdlib.h>
+
+#include "internal.h"
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#define FETCH_ADD(counter, amount) _InterlockedExchangeAdd64(counter, amount)
+#else
+#define FETCH_ADD(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED)
+#endif
+
+/* Below this many multiply-adds, waking the pool costs more than it saves. */
+#define PARALLEL_WORK 65536.0
+/* Preparing or dequantizing one value costs about this many multiply-adds. */
+#define VALUE_WORK 8.0
+
+typedef struct {
+    void (*body)(const void *, int64_t);
+    const void *context;
+    int64_t count, threads;
+    volatile int64_t next;
+} queue;
+
+/* Threads take shrinking runs from one queue: long runs stream well from memory, and short ones at
+ * the end keep a slow or busy core from holding up the rest. */
+static void drain(int64_t first_thread, int64_t last_thread, void *context) {
+    queue *q = context;
+    (void)first_thread, (void)last_thread;
+    for (;;) {
+        const int64_t left = q->count - FETCH_ADD(&q->next, 0);
+        if (left <= 0) return;
+        const int64_t run = hq_ceil_div(left, 2 * q->threads), begin = FETCH_ADD(&q->next, run);
+        for (int64_t i = begin; i < hq_min(begin + run, q->count); i++) q->body(q->context, i);
+    }
+}
+
+const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t),
+                        const void *context) {
+    queue q = {body, context, count, hq_min(pool.threads, count), 0};
+    if (pool.run && q.threads > 1 && work >= PARALLEL_WORK)
+        return pool.run(0, q.threads, 1, drain, &q) ? "torch's thread pool failed" : NULL;
+    for (int64_t i = 0; i < count; i++) body(context, i);
+    return NULL;
+}
+
+static void cut_segments(matmul *job, segment *segments) {
+    const hq_weight *w = job->w;
+    int64_t count = 0, most_steps = 0;
+    for (int64_t group = 0; group < job->groups; group++) {
+        const int64_t group_end = hq_min((group + 1) * w->group_size, w->in);
+        for (int64_t begin = group * w->group_size; begin < group_end; begin += SEGMENT_INPUTS) {
+            const int64_t end = hq_min(begin + SEGMENT_INPUTS, group_end);
+            const int64_t steps = (job->whole_blocks ? 8 * hq_ceil_div(end, 32) : hq_ceil_div(end, 4)) - begin / 4;
+            segments[count++] =
+                (segment){(int32_t)begin, (int32_t)end, (int32_t)group, (int32_t)(begin / 4), (int32_t)steps};
+            if (steps > most_steps) most_steps = steps;
+        }
+    }
+    job->segments = segments;
+    job->segment_count = count;
+    job->slot_bytes = (int64_t)sizeof(slot) + 4 * most_steps;
+    job->row_bytes = job->call.int8 ? count * job->slot_bytes : 4 * w->in;
+}
+
+typedef struct {
+    const hq_isa *isa;
+    matmul job;
+} linear;
+
+static void prepare_row(const void *context, int64_t row) {
+    const linear *l = context;
+    l->isa->prepare(&l->job, row);
+}
+
+static void multiply_pair(const void *context, int64_t pair) {
+    const linear *l = context;
+    l->isa->multiply(&l->job, pair);
+}
+
+const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call) {
+    if (!call->rows) return NULL;
+    linear l = {isa, {.w = w, .call = *call}};
+    matmul *job = &l.job;
+    job->blocks = hq_ceil_div(w->in, 32);
+    job->groups = hq_ceil_div(w->in, w->group_size);
+    job->tiles = hq_ceil_div(w->out, 8);
+    job->whole_blocks = job->groups == 1 || w->group_size % 32 == 0;
+
+    segment *segments = malloc((size_t)(job->groups * hq_ceil_div(w->group_size, SEGMENT_INPUTS)) * sizeof *segments);
+    if (segments) {
+        cut_segments(job, segments);
+        job->prepared = malloc((size_t)(hq_min(call->rows, SLAB_ROWS) * job->row_bytes));
+    }
+    const char *error = job->prepared ? NULL : "out of memory";
+    const int64_t size = hq_dtype_size(call->dtype);
+    for (int64_t row = 0; row < call->rows && !error; row += SLAB_ROWS) {
+        const int64_t rows = job->call.rows = hq_min(SLAB_ROWS, call->rows - row);
+        const double values = (double)rows * (double)w->in;
+        job->call.x = (const char *)call->x + row * w->in * size;
+        job->call.y = (char *)call->y + row * w->out * size;
+        error = hq_for_each(pool, rows, values * VALUE_WORK, prepare_row, &l);
+        if (!error) error = hq_for_each(pool, hq_ceil_div(job->tiles, 2), values * (double)w->out, multiply_pair, &l);
+    }
+    free(job->prepared);
+    free(segments);
+    return error;
+}
+
+typedef struct {
+    const hq_isa *isa;
+    const hq_weight *w;
+    const int64_t *index;
+    float *dense;
+} lookup;
+
+static void lookup_row(const void *context, int64_t i) {
+    const lookup *l = context;
+    l->isa->dense_row(l->w, l->index[i], l->dense + i * l->w->in);
+}
+
+const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,
+                    float *dense) {
+    for (int64_t i = 0; i < count; i++)
+        if (index[i] < 0 || index[i] >= w->out) return "index out of range";
+    const lookup l = {isa, w, index, dense};
+    return hq_for_each(pool, count, (double)count * (double)w->in * VALUE_WORK, lookup_row, &l);
+}

@@ -1,0 +1,135 @@
+"""Each op, declared once: it picks a kernel, and has the rules that autograd and torch.compile need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..log import warn_once
+from ..weight import QuantWeight
+from . import cpu, reference
+from .resident import Resident
+
+_WEIGHT = (
+    "Tensor qweight, Tensor scale, Tensor? zero_point, Tensor? input_scale, "
+    "int out_features, int in_features, int bits, int group_size, float gain"
+)
+
+
+def kernel_name(device: torch.device | str | int) -> str:
+    return f"cpu-{cpu.ISAS[cpu.isa]}" if str(device) == "cpu" and cpu.ISAS else "torch"
+
+
+def to_resident(weight: QuantWeight) -> Resident:
+    """Repacks for the kernel of the device that the weight is on."""
+    return (cpu if weight.qweight.is_cpu and cpu.ISAS else reference).to_resident(weight)
+
+
+def to_stored(w: Resident) -> QuantWeight:
+    """The checkpoint's layout, without the gain."""
+    return (cpu if w.is_tiled else reference).to_stored(w)
+
+
+def _for_cpu_kernel(w: Resident) -> Resident | None:
+    """The weight in tiles, or None where the plain-torch path has to run it."""
+    if w.is_tiled:
+        return w
+    if not w.qweight.is_cpu:
+        warn_once(f"there is no kernel for {w.qweight.device.type} devices; using plain torch, which is slow.")
+        return None
+    if not cpu.ISAS:
+        warn_once(
+            f"the C kernel did not load ({cpu.UNAVAILABLE}); using plain torch, which is slow. "
+            "Install a C compiler, then reinstall hf_quant_plugin."
+        )
+        return None
+    # Offloading puts a checkpoint's tensors into the layer for the length of one call.
+    return cpu.to_resident(reference.to_stored(w))._replace(gain=w.gain)
+
+
+def _linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
+    tiled = _for_cpu_kernel(w)
+    return reference.linear(x, w, bias) if tiled is None else cpu.linear(x, tiled, bias, int8)
+
+
+@torch.library.custom_op(
+    "hf_quant_plugin::linear", mutates_args=(), schema=f"(Tensor x, Tensor? bias, bool int8, {_WEIGHT}) -> Tensor"
+)
+def _linear_op(x: Tensor, bias: Tensor | None, int8: bool, *weight: Any) -> Tensor:
+    return _linear(x, Resident(*weight), bias, int8)
+
+
+@torch.library.custom_op("hf_quant_plugin::input_grad", mutates_args=(), schema=f"(Tensor grad, {_WEIGHT}) -> Tensor")
+def _input_grad_op(grad: Tensor, *weight: Any) -> Tensor:
+    w = Resident(*weight)
+    tiled = _for_cpu_kernel(w)
+    return reference.input_grad(grad, w) if tiled is None else reference.input_grad(grad, tiled, cpu.rows)
+
+
+@torch.library.custom_op("hf_quant_plugin::rows", mutates_args=(), schema=f"(Tensor index, {_WEIGHT}) -> Tensor")
+def _rows_op(index: Tensor, *weight: Any) -> Tensor:
+    w = Resident(*weight)
+    if index.is_cpu and len(index):
+        lowest, highest = (int(bound) for bound in index.aminmax())
+        if lowest < 0 or highest >= w.out_features:
+            raise IndexError(f"Index {lowest if lowest < 0 else highest} is outside a table of {w.out_features} rows.")
+    return (cpu if w.is_tiled else reference).rows(w, index)
+
+
+@_linear_op.register_fake
+def _linear_shape(x: Tensor, bias: Tensor | None, int8: bool, *weight: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], Resident(*weight).out_features))
+
+
+@_input_grad_op.register_fake
+def _input_grad_shape(grad: Tensor, *weight: Any) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], Resident(*weight).in_features))
+
+
+@_rows_op.register_fake
+def _rows_shape(index: Tensor, *weight: Any) -> Tensor:
+    return index.new_empty((index.shape[0], Resident(*weight).in_features), dtype=torch.float32)
+
+
+def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[3:7])
+    ctx.sizes = inputs[7:]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weight = (*ctx.saved_tensors, *ctx.sizes)
+    x_grad = _input_grad_op(grad, *weight) if ctx.needs_input_grad[0] else None
+    bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+    return x_grad, bias_grad, None, *(None for _ in weight)
+
+
+_linear_op.register_autograd(_linear_backward, setup_context=_keep_packed_weight)
+
+
+def linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
+    """`x @ w.T + bias`, in the dtype of `x`. `int8` lets the CPU kernel round `x`, unless it needs a gradient."""
+    if x.shape[-1] != w.in_features or not x.is_floating_point():
+        raise ValueError(f"The input is {x.dtype} {list(x.shape)}; this layer takes floats [..., {w.in_features}].")
+    device = "cpu" if x.is_cpu else x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(device):
+        x = x.to(torch.get_autocast_dtype(device))
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _linear_op(x, bias, False, *w)
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch._C._get_tracing_state():
+        return _linear_op(x, bias, int8, *w)
+    return _linear(x, w, bias, int8)  # the dispatcher would cost more than a small product
+
+
+def rows(w: Resident, index: Tensor) -> Tensor:
+    """fp32 `[*index.shape, in]`."""
+    if index.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"Indices must be int32 or int64, not {index.dtype}.")
+    return _rows_op(index.reshape(-1), *w).view(*index.shape, w.in_features)
+
+
+def dequantize(w: Resident, dtype: torch.dtype) -> Tensor:
+    """`[out, in]`."""
+    dense = w.qweight.new_empty((w.out_features, w.in_features), dtype=dtype)
+    for slab in reference.slabs(w):
+        dense[slab] = reference.dense_slab(rows, w, slab)
+    return dense

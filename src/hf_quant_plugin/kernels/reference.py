@@ -1,0 +1,58 @@
+"""The plain-torch path, for any device. It never rounds activations."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..weight import QuantWeight, row_slabs
+from .resident import Resident, as_bytes, as_floats
+
+# The most dense values that exist at once.
+_SLAB_ELEMENTS = 1 << 21
+
+RowLookup = Callable[[Resident, Tensor], Tensor]
+
+
+def to_resident(weight: QuantWeight) -> Resident:
+    input_scale = None if weight.input_scale is None else as_bytes(weight.input_scale)
+    sizes = (weight.out_features, weight.in_features, weight.bits, weight.group_size)
+    return Resident(weight.qweight, as_bytes(weight.scale), weight.zero_point, input_scale, *sizes)
+
+
+def to_stored(w: Resident) -> QuantWeight:
+    input_scale = None if w.input_scale is None else as_floats(w.input_scale)
+    return QuantWeight(w.qweight, as_floats(w.scale), w.zero_point, input_scale, w.in_features, w.bits, w.group_size)
+
+
+def rows(w: Resident, index: Tensor) -> Tensor:
+    """fp32 `[len(index), in]`."""
+    return to_stored(w).rows(index).dequantize().mul_(w.gain)
+
+
+def dense_slab(lookup: RowLookup, w: Resident, slab: slice) -> Tensor:
+    return lookup(w, torch.arange(slab.start, slab.stop, device=w.qweight.device))
+
+
+def slabs(w: Resident) -> list[slice]:
+    return list(row_slabs(w.out_features, w.in_features, _SLAB_ELEMENTS))
+
+
+def linear(x: Tensor, w: Resident, bias: Tensor | None, lookup: RowLookup = rows) -> Tensor:
+    """`x @ w.T + bias`, summed in fp32 one slab of the weight at a time."""
+    inputs = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = x.new_empty((*x.shape[:-1], w.out_features))
+    with torch.autocast(x.device.type, enabled=False):
+        for slab in slabs(w):
+            part = inputs @ dense_slab(lookup, w, slab).to(inputs.dtype).T
+            y[..., slab] = part if bias is None else part.add_(bias[slab])
+    return y
+
+
+def input_grad(grad: Tensor, w: Resident, lookup: RowLookup = rows) -> Tensor:
+    """`grad @ w`, in the same way."""
+    flat = grad.reshape(-1, w.out_features).to(torch.promote_types(grad.dtype, torch.float32))
+    total = flat.new_zeros((flat.shape[0], w.in_features))
+    for slab in slabs(w):
+        total.addmm_(flat[:, slab], dense_slab(lookup, w, slab).to(flat.dtype))
+    return total.to(grad.dtype).view(*grad.shape[:-1], w.in_features)

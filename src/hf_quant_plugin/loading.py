@@ -1,0 +1,170 @@
+"""One call of `from_pretrained`: what is done before, while and after transformers loads the tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import checks
+from .compat import loader, remote_code
+from .compat.registration import already_quantized
+from .config import QuantConfig, possible_schemes
+from .formats import native
+from .kernels import ops
+from .methods import DATA_FREE, WITH_INPUT_SCALE
+from .nn.convert import anchor_dtype, is_transposed, matrix_shape, quantize_layer
+from .nn.layer import QuantLayer
+from .plan import Site, can_pack, check_plan, find_sites, plan
+from .weight import QuantWeight, Scheme, blank_weight
+
+_DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class Loading:
+    """Checks the checkpoint against the empty model, and readies that model for it."""
+
+    def __init__(self, model: Any, config: QuantConfig, pre_quantized: bool, request: loader.Request) -> None:
+        if request.is_distributed:
+            raise ValueError("hf_quant_plugin does not support tensor-parallel or sharded loading. Use device_map.")
+        if not pre_quantized and (method := native.declared_quantization(request.files)):
+            raise already_quantized(method)
+        self.model, self.config, self.dtype = model, config, model.dtype
+        self.pending: dict[str, Scheme] = {}  # dense weights to quantize as they arrive, by tensor name
+        self.aliases: dict[str, str] = {}  # packed layers with no tensors in the file -> the layer to tie to
+        self.alias_tensors: dict[str, str] = {}  # the same, tensor by tensor
+        self.packed_sites: list[Site] = []
+
+        remote_code.repair(model)
+        index = native.read_index(request.files) if request.state_dict is None else request.state_dict
+        self.found = loader.by_model_name(model, index, request.key_mapping)
+        tied = loader.tied_names(model)
+        declared = model.state_dict(keep_vars=True)
+        checks.check_nothing_missing(model, declared, self.found, tied)
+
+        sites = find_sites(model, tied)
+        stored = self._stored_layers(sites) if pre_quantized else {}
+        self.dense = {  # as declared; copies, since the loader may change the originals
+            name: torch.empty_like(tensor, device="meta")
+            for name, tensor in declared.items()
+            if isinstance(tensor, Tensor) and name.removesuffix(".weight") not in stored
+        }
+        self._accept_dense_shapes(declared, request.ignore_mismatched_sizes)
+
+        decisions = plan(model, config, sites, self.found)
+        self.reasons = {name: why for site, why in decisions.items() if isinstance(why, str) for name in site}
+        if pre_quantized:
+            self._expect_packed(sites, stored)
+        else:
+            check_plan(model, config, decisions)
+            self._expect_dense({site: scheme for site, scheme in decisions.items() if isinstance(scheme, Scheme)})
+        loader.declare_ties(model, [name for site in self.packed_sites for name in site], self.alias_tensors)
+        remote_code.guard_loaded_tensors(model, self.found.keys() & self.dense.keys())
+
+    def _stored_layers(self, sites: list[Site]) -> dict[str, QuantWeight]:
+        """The tensors in the file decide which layers are packed, so later defaults cannot change that."""
+        schemes = possible_schemes(self.config)
+        stored = {}
+        for name in (name for site in sites for name in site):
+            module, weight = self.model.get_submodule(name), self.found.get(f"{name}.weight")
+            is_descriptor = weight is not None and not weight.is_floating_point()
+            if can_pack(module) and (is_descriptor or f"{name}.qweight" in self.found):
+                stored[name] = native.stored_weight(name, self.found, matrix_shape(module), schemes)
+                if self.config.method in WITH_INPUT_SCALE and stored[name].input_scale is None:
+                    raise ValueError(f"{name}.input_scale is missing from the checkpoint. Is the file whole?")
+        if not stored:
+            raise ValueError(
+                "config.json says that this model is quantized, but its files hold no packed layer. "
+                "If they are dense, remove quantization_config from config.json."
+            )
+        return stored
+
+    def _accept_dense_shapes(self, declared: dict[str, Tensor], ignore_mismatched_sizes: bool) -> None:
+        for name, needed in self.dense.items():
+            if (tensor := self.found.get(name)) is None:
+                continue
+            if name.endswith(".weight") and needed.dtype in _DENSE_DTYPES and tensor.dtype not in _DENSE_DTYPES:
+                raise already_quantized(f"another library ({name} is {tensor.dtype})")
+            if tensor.shape == needed.shape:
+                continue
+            if checks.same_values_fit(tensor.shape, needed.shape):
+                # The loader compares with this shape; `finish` restores the declared one.
+                declared[name].data = declared[name].data.reshape(tensor.shape)
+            elif ignore_mismatched_sizes:
+                del self.found[name]
+            else:
+                raise checks.wrong_shape(name, tensor.shape, needed.shape)
+
+    def _expect_packed(self, sites: list[Site], stored: dict[str, QuantWeight]) -> None:
+        for name, blank in stored.items():
+            quantize_layer(self.model.get_submodule(name), blank)
+        for site in sites:
+            if owner := next((name for name in site if name in stored), None):
+                self._add_site(site, owner, stored[owner])
+        loader.ignore_unexpected(self.model, (f"{name}.weight" for name in stored))
+
+    def _expect_dense(self, schemes: dict[Site, Scheme]) -> None:
+        for site, scheme in schemes.items():
+            present = [name for name in site if f"{name}.weight" in self.found]
+            self.pending.update({f"{name}.weight": scheme for name in present})
+            shape = matrix_shape(self.model.get_submodule(present[0]))
+            self._add_site(site, present[0], blank_weight(*shape, scheme, self.config.method in WITH_INPUT_SCALE))
+
+    def _add_site(self, site: Site, owner: str, blank: QuantWeight) -> None:
+        self.packed_sites.append(site)
+        for name in site:
+            if f"{name}.weight" not in self.found:
+                self.aliases[name] = owner
+                if (module := self.model.get_submodule(name)) is not self.model.get_submodule(owner):
+                    quantize_layer(module, blank)
+                self.alias_tensors.update({f"{name}.{each}": f"{owner}.{each}" for each in blank.tensors()})
+
+    def names_of(self, weight_name: str) -> list[str]:
+        """`weight_name`, and its other names when the module itself is registered twice."""
+        layer = weight_name.removesuffix(".weight")
+        return [weight_name, *(f"{alias}.weight" for alias, owner in self.aliases.items() if owner == layer)]
+
+    @torch.no_grad()
+    def quantize(self, name: str, dense: Tensor) -> dict[str, Tensor]:
+        """Packs one weight as it arrives. Returns what the loader should store in its place."""
+        if name not in self.pending:  # it was cut from the same stored tensor as one that is
+            return {name: dense}
+        layer = name.removesuffix(".weight")
+        module = self.model.get_submodule(layer)
+        if dense.shape != self.dense[name].shape:
+            raise checks.wrong_shape(name, dense.shape, self.dense[name].shape)
+        checks.check_finite(name, dense)
+        weight = DATA_FREE[self.config.method](dense.T if is_transposed(module) else dense, self.pending[name])
+        quantize_layer(module, weight.to("meta"))
+        return {f"{layer}.{each}": tensor for each, tensor in weight.tensors().items()}
+
+    def finish(self) -> None:
+        """Verifies what was loaded, ties it, and repacks it for the kernel."""
+        model = self.model
+        remote_code.release_loaded_tensors(model)
+        checks.settle_dense_tensors(model, self.dense, self.dtype)
+        for site in self.packed_sites:
+            self._settle_site(site)
+        anchor_dtype(model, self.dtype)
+        packed = [name for name, module in model.named_modules() if isinstance(module, QuantLayer)]
+        loader.keep_packed_layers_whole_on_save(model, packed)
+
+    def _settle_site(self, site: Site) -> None:
+        owners: list[tuple[QuantLayer, QuantWeight]] = []
+        for name in site:
+            layer = self.model.get_submodule(name)
+            if name in self.aliases or not isinstance(layer, QuantLayer):
+                continue
+            weight = layer.stored()
+            # A file may hold a tied weight twice. If the two differ, they were never really tied.
+            if twin := next((owner for owner, other in owners if weight.equals(other)), None):
+                layer.tie_to(twin)
+                continue
+            owners.append((layer, weight))
+            for each, tensor in weight.tensors().items():
+                checks.check_finite(f"{name}.{each}", tensor)
+            # An offloaded layer keeps the file's layout, which is what its hook will put back in.
+            layer.hold(weight.tensors() if weight.qweight.is_meta else ops.to_resident(weight).tensors())
+            layer.quant.int8_activations, layer.quant.loading = self.config.int8_activations, False
+        for name in site:
+            if name in self.aliases:
+                self.model.get_submodule(name).tie_to(self.model.get_submodule(self.aliases[name]))

@@ -1,0 +1,14 @@
+"""Ways to round a matrix. Each is mathematics on tensors: `[out, in]` in, a `QuantWeight` out."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..weight import QuantWeight, Scheme
+from .hqq import hqq
+from .rtn import rtn
+from .sinq import sinq
+
+DATA_FREE: dict[str, Callable[[Tensor, Scheme], QuantWeight]] = {"rtn": rtn, "hqq": hqq, "sinq": sinq}
+BEST_DATA_FREE = "sinq"
+WITH_INPUT_SCALE = frozenset({"sinq"})

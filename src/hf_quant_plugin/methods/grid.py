@@ -1,0 +1,89 @@
+"""Lays a grid of levels over each group of a matrix, and rounds to it."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..packing import pack, packed_words
+from ..weight import QuantWeight, Scheme, row_slabs
+
+# On a CPU the temporaries of one slab stay in cache. Other devices want few, large launches.
+_CPU_SLAB, _DEVICE_SLAB = 1 << 18, 1 << 24
+# Below this an fp16 scale has lost more than one of its 11 bits.
+_SMALLEST_FP16_SCALE = 2.0**-15
+
+
+class Grid(NamedTuple):
+    """Level `c` of a group is `(c - zero) * scale`. Both are fp32."""
+
+    scale: Tensor
+    zero: Tensor
+
+
+# Takes groups `[rows, groups, size]` and the columns that they came from; gives `[rows, groups, 1]`.
+FitGroups = Callable[[Tensor, slice], Grid]
+
+
+def float_slabs(weight: Tensor, input_scale: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows of `weight / input_scale`, as fp32 copies."""
+    rows, columns = weight.shape
+    for slab in row_slabs(rows, columns, _CPU_SLAB if weight.is_cpu else _DEVICE_SLAB):
+        values = weight[slab].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        yield slab, values if input_scale is None else values.div_(input_scale)
+
+
+def _runs_of_groups(values: Tensor, group_size: int) -> Iterator[tuple[Tensor, slice, slice]]:
+    """The whole groups, then a short last one: as `[rows, groups, size]`, with their columns and groups."""
+    rows, columns = values.shape
+    whole = columns // group_size
+    yield values[:, : whole * group_size].view(rows, whole, group_size), slice(whole * group_size), slice(whole)
+    if columns % group_size:
+        yield values[:, None, whole * group_size :], slice(whole * group_size, None), slice(whole, None)
+
+
+def reciprocal(values: Tensor) -> Tensor:
+    """`1 / values`, and 0 where that is not finite: a group of zeros has a scale of 0."""
+    return values.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+def nearest_codes(groups: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
+    return torch.addcmul(grid.zero, groups, reciprocal(grid.scale)).round_().clamp_(0, scheme.max_code)
+
+
+def storable_zero(zero: Tensor, scheme: Scheme, fractional: bool) -> Tensor:
+    """At one bit a whole zero point would waste one of the two levels on zero, so it is always fractional."""
+    unit = scheme.zero_point_unit if fractional or scheme.bits == 1 else 1.0
+    return (zero / unit).round_().mul_(unit).clamp_(0, scheme.max_code)
+
+
+def storable_scale(scale: Tensor) -> Tensor:
+    """fp16, unless that would overflow, or blur more than a few of the scales."""
+    size = scale.abs()
+    blurred = ((size > 0) & (size < _SMALLEST_FP16_SCALE)).sum() > 0.05 * (size > 0).sum()
+    return scale if blurred or size.max() > torch.finfo(torch.float16).max else scale.half()
+
+
+def fit_grid(weight: Tensor, scheme: Scheme, fit: FitGroups, input_scale: Tensor | None = None) -> Grid:
+    """The grid of every group, as `[out, groups]`."""
+    shape = (weight.shape[0], -(-weight.shape[1] // scheme.group_size))
+    grid = Grid(*(weight.new_empty(shape, dtype=torch.float32) for _ in Grid._fields))
+    for slab, values in float_slabs(weight, input_scale):
+        for groups, columns, which in _runs_of_groups(values, scheme.group_size):
+            for whole, part in zip(grid, fit(groups, columns), strict=True):
+                whole[slab, which] = part[..., 0]
+    return grid
+
+
+def round_to_grid(weight: Tensor, scheme: Scheme, grid: Grid, input_scale: Tensor | None = None) -> QuantWeight:
+    rows, columns = weight.shape
+    scale = storable_scale(grid.scale)
+    qweight = weight.new_empty((rows, packed_words(columns, scheme.bits)), dtype=torch.int32)
+    for slab, values in float_slabs(weight, input_scale):
+        for groups, _, which in _runs_of_groups(values, scheme.group_size):
+            stored = Grid(scale[slab, which, None].float(), grid.zero[slab, which, None])
+            groups.copy_(nearest_codes(groups, stored, scheme))
+        qweight[slab] = pack(values.to(torch.uint8), scheme.bits)
+    zero_point = None if scheme.symmetric else (grid.zero / scheme.zero_point_unit).to(torch.uint8)
+    return QuantWeight(qweight, scale, zero_point, input_scale, columns, scheme.bits, scheme.group_size)

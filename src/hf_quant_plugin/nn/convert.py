@@ -1,0 +1,102 @@
+"""Turns a dense layer into a quantized one and back, in place.
+
+Only the layer's class and its weight change, so its hooks, its attributes and a subclass's own
+`forward` all stay.
+"""
+
+from functools import cache
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ..weight import TENSOR_NAMES, QuantWeight
+from .layer import ANCHOR, QuantLayer, QuantState
+
+
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        return self.multiply(input, self.bias)
+
+
+class QuantConv1D(QuantLayer, Conv1D):
+    transposed = True
+    __repr__ = nn.Module.__repr__
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.bias)
+
+
+class QuantEmbedding(QuantLayer, nn.Embedding):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        return self.look_up(input)
+
+
+_KINDS: dict[type, type] = {nn.Linear: QuantLinear, Conv1D: QuantConv1D, nn.Embedding: QuantEmbedding}
+DENSE_KINDS = tuple(_KINDS)
+# What a quantized layer adds to a dense one. A subclass that uses one of these names stays dense.
+RESERVED_NAMES = frozenset({*TENSOR_NAMES, "quant", *vars(QuantLayer)} - {*dir(nn.Module), "weight", "__annotations__"})
+
+
+@cache
+def _quantized_class(dense: type) -> type:
+    if dense in _KINDS:
+        return _KINDS[dense]
+    kind = next(quantized for base, quantized in _KINDS.items() if issubclass(dense, base))
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank_layer, (dense,), self.__getstate__()  # pickle cannot find this class by name
+
+    # With the subclass first, its `super().forward` reaches the kernel.
+    return type(f"Quant{dense.__name__}", (dense, kind), {"__reduce_ex__": reduce})
+
+
+def _blank_layer(dense: type) -> Any:
+    return object.__new__(_quantized_class(dense))
+
+
+def is_transposed(module: nn.Module) -> bool:
+    return isinstance(module, Conv1D)
+
+
+def matrix_shape(module: Any) -> tuple[int, int]:
+    """`[out, in]` of a layer's weight."""
+    rows, columns = module.weight.shape
+    return (columns, rows) if is_transposed(module) else (rows, columns)
+
+
+def quantize_layer(module: Any, weight: QuantWeight) -> QuantLayer:
+    """Gives `module` the tensors of `weight`, in a checkpoint's layout, in place of its dense one."""
+    dtype = module.weight.dtype
+    if not isinstance(module, QuantLayer):
+        del module._parameters["weight"]
+        module.__class__ = _quantized_class(type(module))
+    layer = cast(QuantLayer, module)
+    layer.quant = QuantState(weight.out_features, weight.in_features, weight.bits, weight.group_size, dtype)
+    layer.hold(weight.tensors())
+    return layer
+
+
+def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
+    """`model.dtype` is that of the first float parameter. With the embeddings packed there may be none,
+    or only one kept in fp32; an empty parameter, which is never saved, then stands first."""
+    if next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
+        layer = next(module for module in model.modules() if isinstance(module, QuantLayer))
+        if not (qweight := layer.resident().qweight).is_meta:
+            layer.register_parameter(ANCHOR, nn.Parameter(qweight.new_empty(0, dtype=dtype), requires_grad=False))
+
+
+def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
+    layers = [module for module in model.modules() if isinstance(module, QuantLayer)]
+    if any(layer.resident().qweight.is_meta for layer in layers):
+        raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
+    weights: dict[int, nn.Parameter] = {}
+    for layer in layers:
+        if id(layer.quant) not in weights:
+            weights[id(layer.quant)] = nn.Parameter(layer.dense(dtype))
+        weight = weights[id(layer.quant)]
+        del layer.quant
+        layer.__class__ = next(base for base in type(layer).__bases__ if not issubclass(base, QuantLayer))
+        others = {name: value for name, value in layer._parameters.items() if name not in (*TENSOR_NAMES, ANCHOR)}
+        layer._parameters = {"weight": weight, **others}

@@ -1,0 +1,98 @@
+"""Decides which layers are quantized and how, and records why the others are not."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from .compat.loader import fp32_patterns
+from .config import QuantConfig, matches, scheme_for, suggestion
+from .nn.convert import DENSE_KINDS, RESERVED_NAMES, matrix_shape
+from .structure.roles import in_task_head, is_router, vocabulary_layers
+from .weight import Scheme
+
+# Below one tile of rows, scales and padding cost more than packing saves.
+_NARROWEST = 8
+
+# The names of the layers that share one weight, embeddings first.
+Site = tuple[str, ...]
+
+
+def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[Site]:
+    sites: dict[Site, None] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, DENSE_KINDS):
+            names = [each.rpartition(".")[0] for each in tied.get(f"{name}.weight", [f"{name}.weight"])]
+            sites[tuple(sorted(names, key=lambda each: not isinstance(model.get_submodule(each), nn.Embedding)))] = None
+    return list(sites)
+
+
+def can_pack(module: Any) -> bool:
+    weight = module._parameters.get("weight")
+    return (
+        isinstance(module, DENSE_KINDS)
+        and type(weight) is nn.Parameter
+        and weight.dim() == 2
+        and weight.is_floating_point()
+        and getattr(module, "max_norm", None) is None
+        and not any(hasattr(module, name) for name in RESERVED_NAMES)
+    )
+
+
+def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[str]) -> dict[Site, Scheme | str]:
+    """Each site's scheme, or the reason that it stays dense. `loaded` names the checkpoint's tensors."""
+    vocabulary, keep_fp32 = vocabulary_layers(model), fp32_patterns(model)
+
+    def decide(site: Site) -> Scheme | str:
+        modules = [model.get_submodule(name) for name in site]
+        is_vocabulary = any(module in vocabulary for module in modules)
+        if any(matches(name, pattern) for name in site for pattern in config.skip):
+            return "named in skip"
+        if any(matches(name, pattern) for name in site for pattern in keep_fp32):
+            return "the model keeps it in fp32"
+        if not all(map(can_pack, modules)) or len({matrix_shape(module) for module in modules}) > 1:
+            return "its weight is not a plain matrix of its own"
+        if is_vocabulary and not config.embedding_bits:
+            return "embedding or head; set embedding_bits"
+        if not any(f"{name}.weight" in loaded for name in site):
+            return "not in the checkpoint"
+        out_features, in_features = matrix_shape(modules[0])
+        if not is_vocabulary and isinstance(modules[0], nn.Embedding):
+            return "a table other than the token embeddings"
+        if not is_vocabulary and in_task_head(model, site[0]):
+            return "task head"
+        if is_router(model, site[0], out_features):
+            return "router"
+        if min(out_features, in_features) < _NARROWEST:
+            return "too narrow to gain"
+        return scheme_for(config, site, is_vocabulary).fitted(in_features)
+
+    return {site: decide(site) for site in sites}
+
+
+def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[Site, Scheme | str]) -> None:
+    """Refuses options that would do nothing, as they are nearly always mistakes."""
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    packed = [name for site, decision in decisions.items() if isinstance(decision, Scheme) for name in site]
+    for pattern in _unmatched(config.skip, modules):
+        raise ValueError(f"skip has {pattern!r}, which matches no module of this model.{_nearest(pattern, modules)}")
+    if not packed:
+        reasons = "; ".join(sorted(set(map(str, decisions.values())))) or "it has no Linear or Conv1D layer"
+        raise ValueError(f"This model has nothing to quantize ({reasons}). Change skip, or load it unquantized.")
+    for pattern in _unmatched(config.overrides or (), packed):
+        why = next(
+            (f" It is left dense: {d}." for s, d in decisions.items() if any(matches(n, pattern) for n in s)), ""
+        )
+        raise ValueError(
+            f"overrides has {pattern!r}, which matches no quantized layer.{why or _nearest(pattern, packed)}"
+        )
+    if config.embedding_bits and not vocabulary_layers(model) & {model.get_submodule(name) for name in packed}:
+        raise ValueError("embedding_bits is set, but this model has no embedding or head to quantize. Leave it out.")
+
+
+def _unmatched(patterns: Collection[str], names: list[str]) -> Iterator[str]:
+    return (pattern for pattern in patterns if not any(matches(name, pattern) for name in names))
+
+
+def _nearest(pattern: str, names: list[str]) -> str:
+    return suggestion(pattern, {*names, *(part for name in names for part in name.split("."))})

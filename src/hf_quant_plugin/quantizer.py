@@ -1,0 +1,119 @@
+"""The `HfQuantizer`: it only wires transformers' hooks to the rest of the package.
+
+Hooks take `*args, **kwargs`, since their signatures change between releases.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers import HfQuantizer
+
+from . import card
+from .checks import check_depth
+from .compat import loader, registration
+from .config import QuantConfig, resolved
+from .loading import Loading
+from .nn.convert import dequantize_layers
+from .nn.layer import QuantLayer
+from .weight import TENSOR_NAMES
+
+
+class Quantizer(HfQuantizer):
+    requires_calibration = False
+    requires_parameters_quantization = True
+
+    def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
+        super().__init__(resolved(quantization_config), **kwargs)
+        self.reasons: dict[str, str] = {}  # why each dense layer is dense
+        self._loading: Any = None
+
+    # Before the model is built. Which of these two hooks runs depends on the release.
+
+    def update_attn_implementation(self, config: Any, *args: Any, **kwargs: Any) -> Any:
+        check_depth(config)
+        registration.remove_notice(config)
+        return config
+
+    update_tp_plan = update_attn_implementation
+
+    # Loading.
+
+    def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        request = loader.current_request(kwargs.get("checkpoint_files"))
+        self._loading = Loading(model, self.quantization_config, self.pre_quantized, request)
+
+    def param_needs_quantization(self, model: Any, param_name: str, *args: Any, **kwargs: Any) -> bool:
+        return self._loading is not None and param_name in self._loading.pending
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor, *args: Any, **kwargs: Any) -> float:
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        scheme = self._loading.pending[param_name]
+        return scheme.bits / 8 + 3 / scheme.group_size
+
+    def get_quantize_ops(self, *args: Any, **kwargs: Any) -> loader.QuantizeOp:
+        return loader.QuantizeOp(self._loading.quantize, self._loading.names_of)
+
+    def _process_model_after_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        loading, self._loading = self._loading, None
+        loader.after_loading(model, loading.dtype)
+        loading.finish()
+        self.reasons = loading.reasons
+        model.config.quantization_config = self.quantization_config
+        registration.add_notice(model.config)
+        card.attach(model)
+        return model
+
+    # Loading, on transformers 4 only.
+
+    def create_quantized_param(self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **kw: Any) -> None:
+        tensors = self._loading.quantize(name, value.to(device))
+        model.get_submodule(name.removesuffix(".weight")).hold({k.rpartition(".")[2]: v for k, v in tensors.items()})
+
+    def update_expected_keys(self, model: Any, expected_keys: list[str], *args: Any, **kwargs: Any) -> list[str]:
+        if self.pre_quantized:
+            loader.keep_stored_dtypes(model)
+        return expected_keys
+
+    def update_missing_keys(self, model: Any, missing_keys: list[str], *args: Any, **kwargs: Any) -> list[str]:
+        return [name for name in missing_keys if name not in self._loading.alias_tensors]
+
+    # Using the model.
+
+    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, Tensor], Any]:
+        """The state dict, with each packed weight once and its descriptor beside it."""
+        tensors, saved = model.state_dict(), set()
+        layers = [pair for pair in model.named_modules(remove_duplicate=False) if isinstance(pair[1], QuantLayer)]
+        for name, layer in sorted(layers, key=lambda pair: not isinstance(pair[1], torch.nn.Embedding)):
+            if id(layer.quant) in saved:
+                for each in TENSOR_NAMES:
+                    tensors.pop(f"{name}.{each}", None)
+            else:
+                saved.add(id(layer.quant))
+                tensors[f"{name}.weight"] = layer.descriptor()
+        return tensors, {}
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> Any:
+        dequantize_layers(model, dtype)
+        loader.restore_dense_ties(model)
+        self.remove_quantization_config(model)
+        registration.remove_notice(model.config)
+        card.detach(model)
+        return model if dtype is None else model.to(dtype)
+
+    def is_serializable(self, safe_serialization: bool | None = True, *args: Any, **kwargs: Any) -> bool:
+        if safe_serialization is False:
+            raise ValueError("A quantized model is saved as safetensors only. Leave out safe_serialization=False.")
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+registration.register(Quantizer)

@@ -1,0 +1,52 @@
+"""The parts that layers play, told from where they sit and never from what they are called."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+
+def in_block(model: nn.Module, name: str) -> bool:
+    """Whether the module or tensor called `name` lies within a list of repeated modules."""
+    module: Any = model
+    for part in name.split("."):
+        module = module._modules.get(part)
+        if module is None or isinstance(module, nn.ModuleList):
+            return module is not None
+    return False
+
+
+def in_task_head(model: Any, name: str) -> bool:
+    """Whether `name` belongs to what a task's class adds to the base model."""
+    beside_base = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
+    return beside_base and not in_block(model, name)
+
+
+def vocabulary_layers(model: Any) -> set[nn.Module]:
+    """The input embeddings, and the head that maps back to tokens."""
+    found = set()
+    for getter in (model.get_input_embeddings, model.get_output_embeddings):
+        with suppress(NotImplementedError, AttributeError):  # many models have no vocabulary
+            found.add(getter())
+    return {module for module in found if isinstance(module, nn.Module)}
+
+
+def _expert_counts(module: nn.Module) -> Iterator[int]:
+    """How many experts each child may hold, as a list of modules or as a stack of matrices."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield len(child)
+        elif not isinstance(child, nn.Conv1d | nn.ConvTranspose1d):
+            for owner in (child, *child.children()):
+                stacks = (p for p in owner.parameters(recurse=False) if p.dim() == 3)
+                yield from () if isinstance(owner, nn.Conv1d | nn.ConvTranspose1d) else (len(p) for p in stacks)
+
+
+def is_router(model: nn.Module, name: str, out_features: int) -> bool:
+    """Whether a layer has one output for each of the experts beside it, or beside its parent."""
+    parts = name.split(".")
+    holders = (".".join(parts[:-up]) for up in (1, 2))
+    return any(
+        in_block(model, holder) and out_features in _expert_counts(model.get_submodule(holder)) for holder in holders
+    )

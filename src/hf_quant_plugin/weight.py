@@ -1,0 +1,141 @@
+"""The one quantized weight: `(code - zero_point) * scale * input_scale`, grouped along the inputs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .packing import packed_words, unpack
+
+TENSOR_NAMES = ("qweight", "scale", "zero_point", "input_scale")
+_SCALE_DTYPES = (torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a weight is rounded. A `group_size` of -1 is one group for each row."""
+
+    bits: int
+    group_size: int
+    symmetric: bool = False
+
+    def fitted(self, in_features: int) -> "Scheme":
+        """The same scheme with `group_size` between 1 and `in_features`."""
+        return self if 0 < self.group_size <= in_features else replace(self, group_size=in_features)
+
+    @property
+    def max_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def middle(self) -> float:
+        """The zero point of a symmetric weight. At one bit it lies between the two codes."""
+        return 0.5 if self.bits == 1 else float(1 << (self.bits - 1))
+
+    @property
+    def zero_point_unit(self) -> float:
+        """A stored zero point is one byte: `bits` whole bits, and the rest a binary fraction."""
+        return 2.0 ** (self.bits - 8)
+
+
+@dataclass(frozen=True)
+class QuantWeight:
+    """A quantized `[out, in]` matrix, with its tensors as a checkpoint stores them."""
+
+    qweight: Tensor  # int32 [out, ceil(in * bits / 32)]
+    scale: Tensor  # fp16, or fp32 where fp16 cannot hold it, [out, groups]
+    zero_point: Tensor | None  # uint8 [out, groups], in `zero_point_unit`s; None when symmetric
+    input_scale: Tensor | None  # fp32 [in]
+    in_features: int
+    bits: int
+    group_size: int
+
+    @property
+    def out_features(self) -> int:
+        return self.qweight.shape[0]
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.bits, self.group_size, self.zero_point is None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that are present, by the names that a layer and a checkpoint give them."""
+        return {name: tensor for name in TENSOR_NAMES if (tensor := getattr(self, name)) is not None}
+
+    def to(self, device: str | torch.device) -> "QuantWeight":
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
+        return replace(self, **moved)
+
+    def equals(self, other: "QuantWeight") -> bool:
+        mine, theirs = self.tensors(), other.tensors()
+        if self.scheme != other.scheme or mine.keys() != theirs.keys() or self.qweight.is_meta or other.qweight.is_meta:
+            return False
+        return all(torch.equal(tensor, theirs[name].to(tensor.device)) for name, tensor in mine.items())
+
+    def codes(self) -> Tensor:
+        """uint8 `[out, in]`."""
+        return unpack(self.qweight, self.bits, self.in_features)
+
+    def rows(self, index: slice | Tensor) -> "QuantWeight":
+        zero_point = None if self.zero_point is None else self.zero_point[index]
+        return replace(self, qweight=self.qweight[index], scale=self.scale[index], zero_point=zero_point)
+
+    def per_input(self, values: Tensor) -> Tensor:
+        """`[out, groups]` -> `[out, in]`."""
+        return values.repeat_interleave(self.group_size, dim=1)[:, : self.in_features]
+
+    def zero(self) -> Tensor:
+        """The zero points in steps of the scale: fp32 `[out, groups]`."""
+        if self.zero_point is None:
+            return torch.full_like(self.scale, self.scheme.middle, dtype=torch.float32)
+        return self.zero_point.float() * self.scheme.zero_point_unit
+
+    def dequantize(self) -> Tensor:
+        """fp32 `[out, in]`."""
+        dense = (self.codes() - self.per_input(self.zero())).mul_(self.per_input(self.scale.float()))
+        return dense if self.input_scale is None else dense.mul_(self.input_scale)
+
+    def check_replacement(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
+        """Raises unless `tensors` are a full set that can stand in for this weight's."""
+        needed = self.tensors()
+        for name in TENSOR_NAMES:
+            if (name in needed) != (name in tensors):
+                fault = "missing from the checkpoint" if name in needed else "in the checkpoint, but not in this scheme"
+                raise ValueError(f"{prefix}{name} is {fault}. Is the file whole, and is its config.json the right one?")
+            if name not in needed:
+                continue
+            found, dtypes = tensors[name], _SCALE_DTYPES if name == "scale" else (needed[name].dtype,)
+            if found.shape != needed[name].shape or found.dtype not in dtypes:
+                raise ValueError(
+                    f"{prefix}{name} is {found.dtype} {list(found.shape)}; {self.bits} bits in groups of "
+                    f"{self.group_size} need {dtypes[0]} {list(needed[name].shape)}. The checkpoint is damaged, "
+                    "or was made with other options."
+                )
+
+
+def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_scale: bool) -> QuantWeight:
+    """A weight on the meta device: its tensors' shapes and dtypes, and no memory."""
+    groups = (out_features, -(-in_features // scheme.group_size))
+    return QuantWeight(
+        torch.empty((out_features, packed_words(in_features, scheme.bits)), dtype=torch.int32, device="meta"),
+        torch.empty(groups, dtype=torch.float16, device="meta"),
+        None if scheme.symmetric else torch.empty(groups, dtype=torch.uint8, device="meta"),
+        torch.empty(in_features, dtype=torch.float32, device="meta") if has_input_scale else None,
+        in_features,
+        scheme.bits,
+        scheme.group_size,
+    )
+
+
+def all_finite(values: Tensor) -> bool:
+    """One pass and no temporary, unlike `isfinite().all()`."""
+    return not values.numel() or all(math.isfinite(bound) for bound in values.detach().aminmax())
+
+
+def row_slabs(rows: int, columns: int, elements: int) -> Iterator[slice]:
+    """Runs of rows of about `elements` values each, which bound the size of temporaries."""
+    step = max(8, elements // columns // 8 * 8)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
