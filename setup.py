@@ -11,7 +11,10 @@ SOURCES = Path("src/hf_quant_plugin/kernels/csrc")
 
 class Optimised(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        ext.extra_compile_args = ["/O2", "/std:c11"] if self.compiler.compiler_type == "msvc" else ["-O3", "-g0"]
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = ["/O2", "/std:c11"]
+        else:  # without contraction, every CPU rounds activations to the same integers
+            ext.extra_compile_args = ["-O3", "-g0", "-ffp-contract=off"]
         super().build_extension(ext)
 
 

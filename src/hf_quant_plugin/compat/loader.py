@@ -129,8 +129,9 @@ def ignore_unexpected(model: Any, names: Iterable[str]) -> None:
     """Keeps `names` out of the load report, with or without the base model's prefix."""
     bare = (name.removeprefix(f"{model.base_model_prefix}.") for name in names)
     patterns = {r"(^|\.)" + re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in bare}
-    before = model._keys_to_ignore_on_load_unexpected or []
-    model._keys_to_ignore_on_load_unexpected = type(before)([*before, *sorted(patterns)])
+    patterns.update(model._keys_to_ignore_on_load_unexpected or ())
+    as_set = isinstance(model._keys_to_ignore_on_load_unexpected, set)
+    model._keys_to_ignore_on_load_unexpected = patterns if as_set else sorted(patterns)
 
 
 def may_be_absent(model: Any, name: str) -> bool:

@@ -9,7 +9,9 @@ from ..config import QUANT_METHOD, QuantConfig, merged
 # transformers skips a quant_method that it does not know. Version 5 does refuse an unknown
 # experts_implementation, for any model, and quotes it in the error; so that key carries this notice.
 _NOTICE_KEY = "experts_implementation"
-_NOTICE = "This model is quantized: install hf_quant_plugin, and `import hf_quant_plugin` before loading it"
+_NOTICE = (
+    "This model is quantized: `import hf_quant_plugin` before loading it, and do not pass quantization_config=None"
+)
 
 
 def register(quantizer: type) -> None:

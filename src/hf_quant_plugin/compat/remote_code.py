@@ -24,9 +24,11 @@ def repair(model: Any) -> None:
         if HAS_CONVERSIONS and isinstance(module._tied_weights_keys, list | tuple | set):
             # Version 5 wants a mapping. Its values matter only for a tied config, which has failed by now.
             module._tied_weights_keys = {name: name for name in module._tied_weights_keys}
-    # The Auto classes of version 4 add GenerationMixin to such code themselves.
-    if hasattr(model, "prepare_inputs_for_generation") and not isinstance(model, GenerationMixin):
-        model.__class__ = _generating_class(type(model))
+    original = type(model)
+    if original.__bases__[1:] == (GenerationMixin,) and original.__base__.__name__ == original.__name__:
+        original = original.__base__  # the Auto classes of version 4 make such a subclass, with no care for beams
+    if hasattr(original, "prepare_inputs_for_generation") and not issubclass(original, GenerationMixin):
+        model.__class__ = _generating_class(original, type(model)._auto_class)
         model.generation_config = GenerationConfig.from_model_config(model.config)
 
 
@@ -42,7 +44,9 @@ class _OwnStateGeneration(GenerationMixin):
     def _update_model_kwargs_for_generation(self, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any) -> Any:
         model_kwargs = super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
         for name in self._state_names & set(outputs):
-            model_kwargs[name] = outputs[name] if model_kwargs.get("use_cache", True) else None
+            model_kwargs[name] = outputs[name]
+            if not model_kwargs.get("use_cache", True):
+                del model_kwargs[name]
         return model_kwargs
 
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +55,9 @@ class _OwnStateGeneration(GenerationMixin):
 
 
 @cache
-def _generating_class(original: Any) -> type:
+def _generating_class(original: Any, auto_class: str | None) -> type:
     """A subclass under the same name and module, so that saving still finds the original's source."""
-    members: dict[str, Any] = {"__module__": original.__module__, "__doc__": original.__doc__}
+    members: dict[str, Any] = {"__module__": original.__module__, "_auto_class": auto_class}
     if any(re.search("past_key_value|^cache$", name) for name in inspect.signature(original.forward).parameters):
         return type(original.__name__, (original, GenerationMixin), members)
     names = frozenset(inspect.signature(original.prepare_inputs_for_generation).parameters)

@@ -10,7 +10,7 @@ from ..packing import pack, packed_words
 from ..weight import QuantWeight, Scheme, row_slabs
 
 # On a CPU the temporaries of one slab stay in cache. Other devices want few, large launches.
-_CPU_SLAB, _DEVICE_SLAB = 1 << 18, 1 << 24
+_CPU_SLAB, _DEVICE_SLAB = 1 << 19, 1 << 24
 # Below this an fp16 scale has lost more than one of its 11 bits.
 _SMALLEST_FP16_SCALE = 2.0**-15
 
@@ -48,8 +48,12 @@ def reciprocal(values: Tensor) -> Tensor:
     return values.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
+def unrounded_codes(groups: Tensor, grid: Grid) -> Tensor:
+    return (groups * reciprocal(grid.scale)).add_(grid.zero)  # addcmul is several times slower here
+
+
 def nearest_codes(groups: Tensor, grid: Grid, scheme: Scheme) -> Tensor:
-    return torch.addcmul(grid.zero, groups, reciprocal(grid.scale)).round_().clamp_(0, scheme.max_code)
+    return unrounded_codes(groups, grid).round_().clamp_(0, scheme.max_code)
 
 
 def storable_zero(zero: Tensor, scheme: Scheme, fractional: bool) -> Tensor:

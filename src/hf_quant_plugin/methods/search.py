@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..weight import Scheme
-from .grid import Grid, nearest_codes, reciprocal, storable_zero
+from .grid import Grid, nearest_codes, reciprocal, storable_zero, unrounded_codes
 from .rtn import full_range
 
 # How many steps of the grid each try leaves outside it. The first is the whole range.
@@ -34,7 +34,7 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
     root = importance.sqrt()
 
     def error(grid: Grid) -> Tensor:
-        exact = torch.addcmul(grid.zero, values, reciprocal(grid.scale))
+        exact = unrounded_codes(values, grid)
         residue = exact.round().clamp_(0, scheme.max_code).sub_(exact).mul_(root)
         size = torch.linalg.vector_norm(residue, dim=-1, keepdim=True).mul_(grid.scale)
         return size.masked_fill_(grid.scale < 1e-3, torch.inf)  # a degenerate fit

@@ -182,7 +182,7 @@ class QuantLayer(nn.Module):
             state_dict[prefix + ANCHOR] = anchor
         current = self.stored()
         incoming = {name: state_dict[prefix + name] for name in TENSOR_NAMES if prefix + name in state_dict}
-        if incoming:
+        if incoming or prefix + "weight" in state_dict:
             try:
                 current.check_replacement(incoming, prefix)
                 if prefix + "weight" in state_dict:

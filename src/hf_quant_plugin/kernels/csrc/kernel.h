@@ -13,9 +13,14 @@
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define HQ_INLINE static __forceinline
-#define HQ_UNROLL
 #else
 #define HQ_INLINE static inline __attribute__((always_inline))
+#endif
+
+/* Unrolling is slow to compile where each vector operation is itself a loop, or is instrumented. */
+#if defined(HQ_NO_UNROLL) || !defined(__GNUC__)
+#define HQ_UNROLL
+#else
 #define HQ_UNROLL _Pragma("GCC unroll 8")
 #endif
 

@@ -4,6 +4,12 @@
 #ifdef HQ_ARM
 #include <arm_neon.h>
 
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#else
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+
 typedef struct { uint8x16_t low, high; } bytes;
 typedef struct { int32x4_t low, high; } dots;
 typedef struct { float32x4_t low, high; } floats;
@@ -52,12 +58,8 @@ HQ_INLINE floats bytes_input(bytes v, int64_t input) {
  * Older compilers offer the intrinsic only when the whole build targets the extension. */
 HQ_INLINE int32x4_t half_dot(int32x4_t sums, uint8x16_t codes, int32x4_t x, int bits) {
     if (bits == 8) codes = veorq_u8(codes, vdupq_n_u8(128));
-#ifdef __ARM_FEATURE_DOTPROD
-    return vdotq_s32(sums, vreinterpretq_s8_u8(codes), vreinterpretq_s8_s32(x));
-#else
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
     return sums;
-#endif
 }
 HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int bits) {
     return bits == 8 ? 0 : -(1 << (bits - 1)) * (low + high);
@@ -75,6 +77,10 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 }
 
 #include "routines.h"
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
 
 const hq_isa hq_neon = {"neon", prepare, multiply, dense_row};
 #endif

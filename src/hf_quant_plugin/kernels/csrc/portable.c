@@ -1,4 +1,5 @@
 /* Plain C, for any little-endian CPU. The loops have fixed lengths, so that compilers vectorise them. */
+#define HQ_NO_UNROLL 1
 #include "internal.h"
 
 typedef struct { uint32_t row[8]; } bytes;

@@ -12,7 +12,7 @@
 #define PANEL_SEGMENTS 16
 #define PANEL_STEPS (PANEL_SEGMENTS * SEGMENT_INPUTS / 4 + 16)
 /* Up to this many rows, unpacking again for each row beats going through a panel. */
-#define DIRECT_ROWS 2
+#define DIRECT_ROWS 3
 #define PREFETCH_BYTES 1024
 
 HQ_INLINE void read_values(const void *from, int64_t at, hq_dtype dtype, int64_t count, float *to) {
@@ -216,6 +216,14 @@ HQ_INLINE void fill_panel_as(const matmul *job, const int64_t *tiles, panel *p, 
     }
 }
 
+HQ_INLINE void panel_step(dots (*dot)[2], const bytes *codes, const int8_t *four, int64_t row_bytes, int rows, int bits) {
+    HQ_UNROLL
+    for (int r = 0; r < rows; r++) {
+        dot[r][0] = dots_add(dot[r][0], codes[0], four + r * row_bytes, bits);
+        dot[r][1] = dots_add(dot[r][1], codes[1], four + r * row_bytes, bits);
+    }
+}
+
 /* Two tiles times `rows` rows of x, in eight accumulators when `rows` is 4. */
 HQ_INLINE void panel_int8(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows, int bits) {
     const int64_t row_bytes = job->row_bytes;
@@ -226,15 +234,13 @@ HQ_INLINE void panel_int8(const matmul *job, const panel *p, int64_t row, floats
         dots dot[4][2];
         HQ_UNROLL
         for (int r = 0; r < rows; r++) dot[r][0] = dot[r][1] = dots_start(((const slot *)(at + r * row_bytes))->seed);
-        for (int64_t step = 0; step < s->steps; step++) {
-            const bytes first = codes[step][0], second = codes[step][1];
+        const int8_t *four = (const int8_t *)(at + sizeof(slot));
+        int64_t step = 0;
+        for (; step + 8 <= s->steps; step += 8) {
             HQ_UNROLL
-            for (int r = 0; r < rows; r++) {
-                const int8_t *x = (const int8_t *)(at + r * row_bytes + sizeof(slot)) + 4 * step;
-                dot[r][0] = dots_add(dot[r][0], first, x, bits);
-                dot[r][1] = dots_add(dot[r][1], second, x, bits);
-            }
+            for (int j = 0; j < 8; j++) panel_step(dot, codes[step + j], four + 4 * (step + j), row_bytes, rows, bits);
         }
+        for (; step < s->steps; step++) panel_step(dot, codes[step], four + 4 * step, row_bytes, rows, bits);
         HQ_UNROLL
         for (int r = 0; r < rows; r++) {
             const slot *x = (const slot *)(at + r * row_bytes);

@@ -1,0 +1,23 @@
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+from support.models import save_tiny
+
+from hf_quant_plugin.log import warn_once
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(kind, **config)` is the folder of a small random dense model. Tests must not change it."""
+    return cache(lambda kind="llama", **config: save_tiny(kind, tmp_path_factory.mktemp(kind), **config))

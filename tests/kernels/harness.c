@@ -1,0 +1,42 @@
+/* Runs the kernel with no Python, for other compilers and CPUs. It reads problems from the file named
+ * first and writes results to the second; test_toolchains.py has the other half. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernel.h"
+
+static FILE *input;
+
+static void *next_buffer(void) {
+    int64_t size;
+    if (fread(&size, 8, 1, input) != 1) exit(0);
+    void *buffer = size ? malloc((size_t)size) : NULL;
+    if (size && fread(buffer, (size_t)size, 1, input) != 1) exit(2);
+    return buffer;
+}
+
+int main(int count, char **paths) {
+    if (count != 3 || !(input = fopen(paths[1], "rb"))) return 2;
+    FILE *output = fopen(paths[2], "wb");
+    const hq_isa *isa = hq_isa_at(0);
+    const hq_pool pool = {NULL, 1};
+    puts(hq_isa_name(isa));
+    for (;;) {
+        const int64_t *n = next_buffer();
+        hq_weight w = {.out = n[0], .in = n[1], .bits = (int)n[2], .group_size = n[3], .scale_dtype = n[4], .gain = 1};
+        hq_call call = {.rows = n[5], .dtype = n[6], .int8 = (int)n[7]};
+        uint32_t *stream = next_buffer(), *tiles = malloc(hq_ceil_div(w.out, 8) * hq_ceil_div(w.in, 32) * 32 * w.bits);
+        w.codes = (uint8_t *)tiles;
+        w.scale = next_buffer(), w.zero_point = next_buffer(), w.input_scale = next_buffer();
+        call.x = next_buffer(), call.bias = next_buffer();
+        const size_t size = call.rows * w.out * hq_dtype_size(call.dtype);
+        const int64_t last_row = w.out - 1;
+        float *dense = malloc(4 * w.in);
+        call.y = malloc(size);
+        if (hq_repack(pool, w.out, w.in, w.bits, stream, tiles, 1) || hq_linear(isa, pool, &w, &call) ||
+            hq_rows(isa, pool, &w, &last_row, 1, dense))
+            return 1;
+        fwrite(call.y, size, 1, output);
+        fwrite(dense, 4, w.in, output);
+    }
+}

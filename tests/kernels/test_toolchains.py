@@ -1,0 +1,113 @@
+"""The C code under other compilers, on other CPUs, and under sanitizers. In CI a missing tool is a failure."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from support.models import run_python
+from support.oracle import assert_product, problems
+
+from hf_quant_plugin.kernels import cpu
+
+pytestmark = pytest.mark.toolchain
+
+HERE = Path(__file__).parent
+PACKAGE = HERE.parents[1] / "src" / "hf_quant_plugin"
+SOURCES = PACKAGE / "kernels" / "csrc"
+CORE = [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
+STRICT = ["-std=c11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
+ARM = ["qemu-aarch64", "-cpu"]
+
+
+def need(*tools):
+    for tool in tools:
+        if not shutil.which(tool):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+
+
+def build(compiler, sources, output, link=()):
+    objects = [output.parent / f"{source.stem}.o" for source in sources]
+    commands = [[*compiler, *STRICT, "-c", source, "-o", obj] for source, obj in zip(sources, objects, strict=True)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(subprocess.check_call, commands))
+    subprocess.check_call([*compiler, *objects, *link, "-o", output])
+    return output
+
+
+@pytest.fixture(scope="module")
+def cases():
+    found = []
+    settings(max_examples=200)(given(problems())(lambda problem: found.append(problem)))()
+    return found
+
+
+def check_harness(command, isa, cases, folder):
+    with open(folder / "in", "wb") as file:
+        for x, weight, bias, int8 in cases:
+            w, dtypes = cpu.to_resident(weight), cpu._DTYPES
+            sizes = torch.tensor([*w[4:8], dtypes[weight.scale.dtype], len(x), dtypes[x.dtype], int8])
+            for tensor in (sizes, weight.qweight, w.scale, w.zero_point, w.input_scale, x, bias):
+                data = b"" if tensor is None else tensor.flatten().view(torch.uint8).numpy().tobytes()
+                file.write(len(data).to_bytes(8, "little") + data)
+    assert subprocess.check_output([*command, folder / "in", folder / "out"], text=True).strip() == isa
+    with open(folder / "out", "rb") as file:
+        for x, weight, bias, int8 in cases:
+            y = torch.frombuffer(bytearray(file.read(len(x) * weight.out_features * x.element_size())), dtype=x.dtype)
+            assert_product(y.view(len(x), -1), x, weight, bias, int8)
+            last_row = torch.frombuffer(bytearray(file.read(4 * weight.in_features)), dtype=torch.float32)
+            assert torch.equal(last_row, weight.dequantize()[-1])
+
+
+@pytest.mark.parametrize(
+    "compiler", [["aarch64-linux-gnu-gcc"], ["clang", "--target=aarch64-linux-gnu"]], ids=["gcc", "clang"]
+)
+def test_arm_picks_neon_only_where_it_runs(compiler, cases, tmp_path):
+    need(compiler[0], "aarch64-linux-gnu-gcc", "qemu-aarch64")
+    program = build([*compiler, "-O2"], [*CORE, HERE / "harness.c"], tmp_path / "harness", ["-static"])
+    check_harness([*ARM, "cortex-a76", program], "neon", cases, tmp_path)
+    check_harness([*ARM, "cortex-a53", program], "portable", cases[-40:], tmp_path)
+
+
+@pytest.mark.skipif(cpu.ISAS[:1] != ("avx2",), reason="needs an x86 CPU with AVX2")
+def test_clang_on_x86_picks_avx2_only_where_it_runs(cases, tmp_path):
+    need("clang", "qemu-x86_64")
+    program = build(["clang", "-O2"], [*CORE, HERE / "harness.c"], tmp_path / "harness")
+    check_harness([program], "avx2", cases, tmp_path)
+    check_harness(["qemu-x86_64", "-cpu", "Nehalem", program], "portable", cases[-40:], tmp_path)
+
+
+def test_it_builds_for_windows(tmp_path):
+    need("x86_64-w64-mingw32-gcc")
+    program = build(["x86_64-w64-mingw32-gcc", "-O1"], [*CORE, HERE / "harness.c"], tmp_path / "harness.exe")
+    assert program.read_bytes().startswith(b"MZ")
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="preloads the Linux sanitizer runtime")
+def test_the_extension_is_clean_under_sanitizers(tmp_path):
+    need("gcc")
+    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
+    compiler = ["gcc", "-O1", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    compiler += ["-isystem", sysconfig.get_path("include"), "-DHQ_NO_UNROLL"]
+    build(compiler, sorted(SOURCES.glob("*.c")), copy / "kernels" / "_cpu.abi3.so", ["-shared"])
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    environment = {
+        **os.environ,
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "PYTHONPATH": paths,
+    }
+    script = (
+        "import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); "
+        "sys.exit(pytest.main([sys.argv[1], '-qs', '-k', 'numpy or tiles or refuses or share']))"
+    )
+    assert str(copy) in run_python("-c", script, HERE / "test_cpu.py", env=environment)

@@ -1,0 +1,68 @@
+import pytest
+import torch
+from support.models import load, quantize
+
+from hf_quant_plugin import evaluate
+
+TEXT = "A line of text.\nAnd a second, with caf\u00e9 in it.\n" * 3
+
+
+def by_character(text, **_):
+    return {"input_ids": [ord(character) % 123 for character in text]}
+
+
+@pytest.fixture(scope="module")
+def models(tiny):
+    return quantize(tiny(), bits=2), load(tiny())
+
+
+def test_the_figures_match_plain_torch(models):
+    ids = torch.randint(123, (1000,))
+    windows = torch.stack([ids[start : start + 200] for start in (0, 266, 532)])
+    with torch.no_grad():
+        ours, theirs = (model(windows, labels=windows) for model in models)
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=o.logits) for o in (theirs, ours)))
+    found = evaluate(*models, ids, windows=3, window_length=200)
+    assert found.tokens == 600 and found.kl == pytest.approx(kl.mean().item(), rel=1e-3)
+    assert [found.perplexity, found.reference_perplexity] == pytest.approx(
+        [o.loss.exp().item() for o in (ours, theirs)], rel=1e-4
+    )
+    agreement = (ours.logits.argmax(-1) == theirs.logits.argmax(-1)).float().mean().item()
+    assert found.top1_agreement == pytest.approx(agreement, abs=0.004)
+
+
+def test_training_mode_is_suspended_and_restored(tiny):
+    model = load(tiny("gpt2")).train()  # it has dropout, and a context of 64
+    found = evaluate(model, model, list(range(100)))
+    assert (found.kl, found.top1_agreement, found.tokens) == (0, 1, 64) and model.training
+
+
+@pytest.mark.parametrize("data", [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode()])
+def test_a_file_gives_the_same_result_as_its_text(models, tmp_path, data):
+    (path := tmp_path / "text.txt").write_bytes(data)
+    expected = evaluate(*models, TEXT, tokenizer=by_character)
+    assert (
+        evaluate(*models, path, tokenizer=by_character)
+        == evaluate(*models, str(path), tokenizer=by_character)
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ([5], "at least 2"),
+        ([5, 123], "outside the vocabulary"),
+        (["a", "b"], "one string"),
+        ("gone.txt", "no such file"),
+        (TEXT, "Pass tokenizer"),
+    ],
+)
+def test_bad_text_is_named(models, text, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        evaluate(*models, text)
+
+
+def test_another_vocabulary_is_refused(models, tiny):
+    with pytest.raises(ValueError, match="same vocabulary"):
+        evaluate(load(tiny(vocab_size=200)), models[1], [1, 2, 3])

@@ -1,0 +1,38 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_quant_plugin import QuantConfig, evaluate
+from hf_quant_plugin.kernels import cpu
+
+pytestmark = pytest.mark.download
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_quick_start_answers_on_the_c_kernel(capsys):
+    runpy.run_path(ROOT / "examples" / "quickstart.py")
+    output = capsys.readouterr().out
+    assert "Paris" in output and f"cpu-{cpu.ISAS[0]}" in output
+
+
+def test_the_saved_model_example_reloads_exactly(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples" / "save_and_reload.py")
+    assert "identical: True" in capsys.readouterr().out
+
+
+def test_the_default_beats_rounding_on_a_real_model():
+    def load(config=None):
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
+
+    dense = load()
+    default, plain = (
+        evaluate(load(QuantConfig(method=method)), dense, ROOT / "LICENSE", windows=2, window_length=256).kl
+        for method in ("auto", "rtn")
+    )
+    assert default < 0.2 and default < 0.7 * plain

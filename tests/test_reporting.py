@@ -1,0 +1,26 @@
+from safetensors.torch import load_file
+from support.models import load, quantize
+
+from hf_quant_plugin import report
+from hf_quant_plugin.kernels import cpu
+
+
+def test_bytes_are_those_of_the_saved_file(tiny, tmp_path):
+    model = quantize(tiny(hidden_size=128, intermediate_size=256), method="rtn")
+    model.save_pretrained(tmp_path)
+    found = report(model)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert found.bytes == sum(tensor.nbytes for tensor in stored.values() if tensor.shape != (4,))
+    assert found.bits_per_weight == 4 + (16 + 8) / 64
+    assert found.layers == report(load(tmp_path)).layers
+
+
+def test_the_table_folds_repeated_layers_and_gives_reasons(tiny):
+    lines = {line.split()[0]: line.split()[1:] for line in str(report(quantize(tiny()))).splitlines()}
+    assert lines["model.layers.*.mlp.up_proj"] == ["2", "100x96", "4", "64", "0.0", f"cpu-{cpu.ISAS[0]}"]
+    assert lines["lm_head"][-1] == "embedding_bits"
+
+
+def test_a_dense_model_is_reported_as_such(tiny):
+    found = report(load(tiny()))
+    assert found.method is None and {layer.reason for layer in found.layers} == {"the model is not quantized"}
