@@ -10,16 +10,18 @@ from .compat.loader import fp32_patterns, may_be_absent
 from .structure.roles import in_block, in_task_head
 from .weight import all_finite
 
-# Building a model takes time for each layer, and comes before any check against its files.
-MAX_LAYERS = 4096
+# The model is built before it can be checked against its files. That takes time for each layer, and on
+# transformers 4 address space for each matrix.
+_LIMITS = {("layers", "n_layer", "depth"): 4096, ("vocab_size", "hidden_size", "intermediate_size"): 1 << 26}
 
 
-def check_depth(config: Any) -> None:
+def check_limits(config: Any) -> None:
     for name, value in vars(config).items():
-        if name.endswith(("layers", "n_layer", "depth")) and isinstance(value, int) and value > MAX_LAYERS:
-            raise ValueError(f"{name} in config.json is {value:,}; the limit is {MAX_LAYERS:,}. Is it right?")
+        for endings, limit in _LIMITS.items():
+            if name.endswith(endings) and isinstance(value, int) and value > limit:
+                raise ValueError(f"{name} in config.json is {value:,}; the limit is {limit:,}. Is it right?")
         if hasattr(value, "sub_configs"):
-            check_depth(value)
+            check_limits(value)
 
 
 def check_nothing_missing(

@@ -78,6 +78,8 @@ class QuantConfig(QuantizationConfigMixin):
         saved["overrides"] = [list(pair) for pair in (_overrides(self.overrides) or {}).items()] or None
         return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, **saved}
 
+    to_diff_dict = to_dict
+
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
 

@@ -61,7 +61,7 @@ def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[
             return "a table other than the token embeddings"
         if not is_vocabulary and in_task_head(model, site[0]):
             return "task head"
-        if is_router(model, site[0], out_features):
+        if is_router(model, site[0], out_features, in_features):
             return "router"
         if min(out_features, in_features) < _NARROWEST:
             return "too narrow to gain"

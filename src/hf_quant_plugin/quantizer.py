@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer
 
 from . import card
-from .checks import check_depth
+from .checks import check_limits
 from .compat import loader, registration
 from .config import QuantConfig, resolved
+from .formats.native import read_index
 from .loading import Loading
 from .nn.convert import dequantize_layers
 from .nn.layer import QuantLayer
@@ -31,7 +32,8 @@ class Quantizer(HfQuantizer):
     # Before the model is built. Which of these two hooks runs depends on the release.
 
     def update_attn_implementation(self, config: Any, *args: Any, **kwargs: Any) -> Any:
-        check_depth(config)
+        check_limits(config)
+        read_index(loader.files_opened_early())  # so that a damaged one is named
         registration.remove_notice(config)
         return config
 

@@ -63,6 +63,11 @@ def test_its_own_rescales_are_never_saved(published, tmp_path):
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+def test_reading_a_weights_values_is_reported_once(published, caplog):
+    logits(load_remote(published[0], bits=4))
+    assert caplog.text.count("reads the values") == 1
+
+
 def test_generation_carries_its_state(published):
     model = load_remote(published[0], torch.float32, bits=8, int8_activations=False)
     expected, lengths = IDS, []

@@ -77,7 +77,8 @@ for folder in folders:
 import hf_quant_plugin
 for folder in folders:
     with torch.no_grad():
-        print("equal", folder, AutoModelForCausalLM.from_pretrained(folder)(expected["ids"]).logits.equal(expected["logits"]))
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        print("equal", folder, model(expected["ids"]).logits.equal(expected["logits"]))
 """
     output = run_python("-c", script, cwd=tmp_path)
     assert "got hf_quant_plugin" in output
@@ -158,8 +159,9 @@ def test_a_non_finite_tensor_is_named(saved, tmp_path, name):
         (lambda c: c["quantization_config"].update(bits=8), "qweight is stored with bits=4"),
         (lambda c: c["quantization_config"].update(group_size=60), "group_size=64"),
         (lambda c: c["quantization_config"].update(symmetric=True), "zero_point is in the checkpoint"),
-        (lambda c: c.update(vocab_size=10**12), r"embed_tokens.weight is \[123, 96\]"),
-        (lambda c: c.update(intermediate_size=10**12), r"gate_proj.qweight holds a \[100, 96\]"),
+        (lambda c: c.update(vocab_size=10**7), r"embed_tokens.weight is \[123, 96\]"),
+        (lambda c: c.update(intermediate_size=10**7), r"gate_proj.qweight holds a \[100, 96\]"),
+        (lambda c: c.update(vocab_size=10**12), "vocab_size in config.json is 1,000,000,000,000"),
         (lambda c: c.update(num_hidden_layers=3), "layers.2.* is missing"),
         (lambda c: c.update(num_hidden_layers=10**6), "num_hidden_layers in config.json is 1,000,000"),
     ],

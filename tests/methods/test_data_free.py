@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from hypothesis import given
@@ -34,7 +36,7 @@ def test_each_bit_lowers_the_error(method, symmetric):
     dense = torch.randn(64, 200)
     errors = [relative_error(method(dense, Scheme(b, 64, symmetric)).dequantize(), dense) for b in range(1, 9)]
     assert errors[0] < 0.72 and errors[3] < 0.11 and errors[7] < 0.007
-    assert all(more < 0.8 * fewer for fewer, more in zip(errors, errors[1:], strict=False))
+    assert all(more < 0.8 * fewer for fewer, more in pairwise(errors))
 
 
 def test_hqq_lowers_the_absolute_error_of_rounding():

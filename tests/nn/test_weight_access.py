@@ -125,10 +125,10 @@ def test_a_write_to_a_tied_weight_reaches_both_layers(tiny):
     assert not model.transformer.wte(torch.tensor([5])).any()
 
 
-@pytest.mark.parametrize(("kind", "warns"), [("mamba", 1), ("falcon", 0), ("gemma3_text", 0), ("t5", 0)])
-def test_reading_values_in_forward_is_reported_once(tiny, caplog, kind, warns):
+@pytest.mark.parametrize("kind", ["falcon", "gemma3_text", "t5"])
+def test_code_that_only_multiplies_by_the_weight_stays_on_the_kernel(tiny, caplog, kind):
     logits(quantize(tiny(kind), embedding_bits=8))
-    assert caplog.text.count("reads the values") == warns
+    assert "reads the values" not in caplog.text
 
 
 @pytest.mark.parametrize("assign", [False, True])

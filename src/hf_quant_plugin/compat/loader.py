@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -28,13 +29,25 @@ class Request:
     is_distributed: bool
 
 
-def current_request(files: list[str] | None) -> Request:
+def _call_in_progress() -> Mapping[str, Any]:
     """No release gives a quantizer the options, and version 4 does not give it the files either. Without
     them a checkpoint cannot be checked before memory is allocated, so they are read from the caller."""
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "from_pretrained" and "hf_quantizer" in frame.f_locals):
         frame = frame.f_back
-    call = frame.f_locals if frame else {}
+    return frame.f_locals if frame else {}
+
+
+def files_opened_early() -> list[str]:
+    """Version 4 opens a checkpoint's first file before a quantizer sees the model, and does not name it if
+    that fails."""
+    folder = None if HAS_CONVERSIONS else _call_in_progress().get("pretrained_model_name_or_path")
+    patterns = ("model.safetensors", "model-00001-of-*.safetensors") if folder else ()
+    return [str(file) for pattern in patterns for file in Path(str(folder)).glob(pattern)]
+
+
+def current_request(files: list[str] | None) -> Request:
+    call = _call_in_progress()
     return Request(
         files or call.get("checkpoint_files") or [],
         call.get("state_dict"),

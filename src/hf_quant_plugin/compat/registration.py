@@ -53,5 +53,5 @@ def add_notice(config: Any) -> None:
 
 def remove_notice(config: Any) -> None:
     vars(config).pop(_NOTICE_KEY, None)
-    if getattr(config, f"_{_NOTICE_KEY}", None) == _NOTICE:
+    if QUANT_METHOD in str(getattr(config, f"_{_NOTICE_KEY}", None)):
         setattr(config, f"_{_NOTICE_KEY}", None)

@@ -24,10 +24,11 @@ def repair(model: Any) -> None:
         if HAS_CONVERSIONS and isinstance(module._tied_weights_keys, list | tuple | set):
             # Version 5 wants a mapping. Its values matter only for a tied config, which has failed by now.
             module._tied_weights_keys = {name: name for name in module._tied_weights_keys}
-    original = type(model)
+    original: Any = type(model)
     if original.__bases__[1:] == (GenerationMixin,) and original.__base__.__name__ == original.__name__:
         original = original.__base__  # the Auto classes of version 4 make such a subclass, with no care for beams
-    if hasattr(original, "prepare_inputs_for_generation") and not issubclass(original, GenerationMixin):
+    predates_mixin = hasattr(original, "prepare_inputs_for_generation") and not issubclass(original, GenerationMixin)
+    if predates_mixin and model in _custom_models(model):
         model.__class__ = _generating_class(original, type(model)._auto_class)
         model.generation_config = GenerationConfig.from_model_config(model.config)
 

@@ -15,7 +15,7 @@ from ..weight import TENSOR_NAMES, QuantWeight
 from .layer import ANCHOR, QuantLayer, QuantState
 
 
-class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[misc]
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.multiply(input, self.bias)
 
@@ -28,7 +28,7 @@ class QuantConv1D(QuantLayer, Conv1D):
         return self.multiply(x, self.bias)
 
 
-class QuantEmbedding(QuantLayer, nn.Embedding):  # type: ignore[misc]
+class QuantEmbedding(QuantLayer, nn.Embedding):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         return self.look_up(input)
 
@@ -69,9 +69,9 @@ def matrix_shape(module: Any) -> tuple[int, int]:
 def quantize_layer(module: Any, weight: QuantWeight) -> QuantLayer:
     """Gives `module` the tensors of `weight`, in a checkpoint's layout, in place of its dense one."""
     dtype = module.weight.dtype
-    if not isinstance(module, QuantLayer):
+    if "weight" in module._parameters:
         del module._parameters["weight"]
-        module.__class__ = _quantized_class(type(module))
+        module.__class__ = _quantized_class(module.__class__)
     layer = cast(QuantLayer, module)
     layer.quant = QuantState(weight.out_features, weight.in_features, weight.bits, weight.group_size, dtype)
     layer.hold(weight.tensors())
@@ -88,7 +88,7 @@ def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
-    layers = [module for module in model.modules() if isinstance(module, QuantLayer)]
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, QuantLayer)]
     if any(layer.resident().qweight.is_meta for layer in layers):
         raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
     weights: dict[int, nn.Parameter] = {}

@@ -76,7 +76,7 @@ class LazyWeight(Tensor):
         if not (isinstance(values, LazyWeight) and values.layer.quant is self.layer.quant and values.is_whole()):
             self.layer.write(values)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({self.clone()!r})"
 
     @classmethod
@@ -99,7 +99,7 @@ class LazyWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # In inference mode, ops such as `to` and `reshape` arrive before it is settled whether they copy.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

@@ -32,21 +32,19 @@ def vocabulary_layers(model: Any) -> set[nn.Module]:
     return {module for module in found if isinstance(module, nn.Module)}
 
 
-def _expert_counts(module: nn.Module) -> Iterator[int]:
-    """How many experts each child may hold, as a list of modules or as a stack of matrices."""
-    for child in module.children():
+def _expert_counts(holder: nn.Module, width: int) -> Iterator[int]:
+    """How many experts each child may hold: as a list of modules, or as a stack of matrices `width` wide."""
+    for child in holder.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield len(child)
-        elif not isinstance(child, nn.Conv1d | nn.ConvTranspose1d):
-            for owner in (child, *child.children()):
-                stacks = (p for p in owner.parameters(recurse=False) if p.dim() == 3)
-                yield from () if isinstance(owner, nn.Conv1d | nn.ConvTranspose1d) else (len(p) for p in stacks)
+            continue
+        for owner in (child, *child.children()):
+            if not isinstance(owner, nn.Conv1d | nn.ConvTranspose1d):
+                yield from (len(p) for p in owner.parameters(recurse=False) if p.dim() == 3 and width in p.shape[1:])
 
 
-def is_router(model: nn.Module, name: str, out_features: int) -> bool:
+def is_router(model: nn.Module, name: str, out_features: int, in_features: int) -> bool:
     """Whether a layer has one output for each of the experts beside it, or beside its parent."""
     parts = name.split(".")
-    holders = (".".join(parts[:-up]) for up in (1, 2))
-    return any(
-        in_block(model, holder) and out_features in _expert_counts(model.get_submodule(holder)) for holder in holders
-    )
+    holders = (holder for up in (1, 2) if in_block(model, holder := ".".join(parts[:-up])))
+    return any(out_features in _expert_counts(model.get_submodule(holder), in_features) for holder in holders)
