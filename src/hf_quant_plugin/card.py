@@ -9,6 +9,8 @@ from huggingface_hub import ModelCard
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import PushToHubMixin
 
+from .compat.loader import is_custom_code
+
 _START, _END = "<!-- hf_quant_plugin -->", "<!-- /hf_quant_plugin -->"
 _SECTION = """{start}
 ## Loading this quantized model
@@ -33,7 +35,7 @@ def attach(model: Any) -> None:
     elif name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
         loader = "AutoModelForCausalLM"
     else:
-        loader = name if type(model).__module__.startswith("transformers.") else "AutoModel"
+        loader = "AutoModel" if is_custom_code(model) else name
     model._upload_modified_files = partial(_upload_with_instructions, loader, is_remote)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .compat.loader import fp32_patterns, may_be_absent
+from .compat.loader import keeps_fp32, may_be_absent
 from .structure.roles import in_block, in_task_head
 from .weight import all_finite
 
@@ -62,7 +62,6 @@ def check_finite(name: str, tensor: Tensor) -> None:
 def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torch.dtype) -> None:
     """Gives each loaded tensor the shape and dtype that the model declared, which some releases skip
     when a quantizer is present."""
-    keep_fp32 = fp32_patterns(model, dtype)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if (declared := expected.get(name)) is None:
             continue
@@ -71,6 +70,6 @@ def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torc
                 raise wrong_shape(name, tensor.shape, declared.shape)
             tensor.data = tensor.data.reshape(declared.shape)
         if tensor.is_floating_point() and declared.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if any(part in name for part in keep_fp32) else declared.dtype)
+            tensor.data = tensor.data.to(torch.float32 if keeps_fp32(model, name, dtype) else declared.dtype)
         if isinstance(tensor, nn.Parameter):  # buffers may be masks of -inf
             check_finite(name, tensor)

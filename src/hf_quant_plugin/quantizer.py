@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 
 from . import card
 from .checks import check_limits
-from .compat import loader, registration
+from .compat import loader, registration, remote_code
 from .config import QuantConfig, resolved
 from .formats.native import read_index
 from .loading import Loading
@@ -27,6 +27,7 @@ class Quantizer(HfQuantizer):
     def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
         super().__init__(resolved(quantization_config), **kwargs)
         self.reasons: dict[str, str] = {}  # why each dense layer is dense
+        self._write_counts: dict[str, int] = {}
         self._loading: Any = None
 
     # Before the model is built. Which of these two hooks runs depends on the release.
@@ -62,6 +63,7 @@ class Quantizer(HfQuantizer):
         loader.after_loading(model, loading.dtype)
         loading.finish()
         self.reasons = loading.reasons
+        self._write_counts = remote_code.write_counts(model, self.reasons)
         model.config.quantization_config = self.quantization_config
         registration.add_notice(model.config)
         card.attach(model)
@@ -87,6 +89,8 @@ class Quantizer(HfQuantizer):
         """The state dict, with each packed weight once and its descriptor beside it."""
         tensors, saved = model.state_dict(), set()
         layers = [pair for pair in model.named_modules(remove_duplicate=False) if isinstance(pair[1], QuantLayer)]
+        if any(layer.quant.gain != 1 for _, layer in layers):
+            remote_code.check_no_dense_rescale(model, self._write_counts)
         for name, layer in sorted(layers, key=lambda pair: not isinstance(pair[1], torch.nn.Embedding)):
             if id(layer.quant) in saved:
                 for each in TENSOR_NAMES:

@@ -20,7 +20,9 @@ def published(request, tmp_path):
     """A folder with the code and weights, and the dense model, built with no loader."""
     dense = DecayForCausalLM(DecayConfig()).eval()
     folder = shutil.copytree(Path(__file__).parents[1] / "support" / "remote_model", tmp_path / "published")
-    tensors = {name: t.reshape(request.param) if "decay" in name else t for name, t in dense.state_dict().items()}
+    tensors = {
+        name: t.reshape(request.param) if name.endswith("decay") else t for name, t in dense.state_dict().items()
+    }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     classes = {
         "AutoConfig": "configuration_decay.DecayConfig",
@@ -61,6 +63,14 @@ def test_its_own_rescales_are_never_saved(published, tmp_path):
     model.save_pretrained(tmp_path / "after")
     before, after = (load_file(tmp_path / name / "model.safetensors") for name in ("before", "after"))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_dense_layer_that_it_rescaled_is_not_saved_in_silence(published, tmp_path):
+    model = load_remote(published[0], skip=["blocks.1.output"])
+    model.save_pretrained(tmp_path / "before")
+    logits(model)
+    with pytest.raises(RuntimeError, match=r"has changed blocks\.1\.output"):
+        model.save_pretrained(tmp_path / "after")
 
 
 def test_reading_a_weights_values_is_reported_once(published, caplog):

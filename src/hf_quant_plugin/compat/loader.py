@@ -158,6 +158,17 @@ def fp32_patterns(model: Any, dtype: torch.dtype | None = None) -> set[str]:
     return strict | set(model._keep_in_fp32_modules or ()) if dtype in (None, torch.float16) else strict
 
 
+def is_custom_code(model: Any) -> bool:
+    return not type(model).__module__.startswith("transformers.")
+
+
+def keeps_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Version 5 looks for a pattern anywhere in a name. Code written for version 4 expects whole parts to
+    match, and fails if `time_decay` also catches `time_decay_w1`."""
+    form = "{}" if HAS_CONVERSIONS and not is_custom_code(model) else r"(^|\.){}($|\.)"
+    return any(re.search(form.format(pattern.replace("*", ".*")), name) for pattern in fp32_patterns(model, dtype))
+
+
 def keep_packed_layers_whole_on_save(model: Any, packed_layers: Collection[str]) -> None:
     """Saving undoes the loader's conversions. Those that would merge packed layers, or rename only some
     of a layer's tensors, are left in place, and those layers are saved under the model's own names."""

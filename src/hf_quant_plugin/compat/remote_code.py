@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 from torch import nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
-from .loader import HAS_CONVERSIONS
+from ..structure.roles import in_block
+from .loader import HAS_CONVERSIONS, is_custom_code
 
 
 def _custom_models(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and not type(module).__module__.startswith("transformers."):
+        if isinstance(module, PreTrainedModel) and is_custom_code(module):
             yield module
 
 
@@ -28,7 +29,7 @@ def repair(model: Any) -> None:
     if original.__bases__[1:] == (GenerationMixin,) and original.__base__.__name__ == original.__name__:
         original = original.__base__  # the Auto classes of version 4 make such a subclass, with no care for beams
     predates_mixin = hasattr(original, "prepare_inputs_for_generation") and not issubclass(original, GenerationMixin)
-    if predates_mixin and model in _custom_models(model):
+    if predates_mixin and is_custom_code(model):
         model.__class__ = _generating_class(original, type(model)._auto_class)
         model.generation_config = GenerationConfig.from_model_config(model.config)
 
@@ -64,6 +65,22 @@ def _generating_class(original: Any, auto_class: str | None) -> type:
     names = frozenset(inspect.signature(original.prepare_inputs_for_generation).parameters)
     members |= {"_state_names": names, "_is_stateful": True}
     return type(original.__name__, (original, _OwnStateGeneration, GenerationMixin), members)
+
+
+def write_counts(model: nn.Module, layers: Collection[str]) -> dict[str, int]:
+    """How often each dense layer of the blocks has had its weight written in place."""
+    weights = {name: module._parameters.get("weight") for name, module in model.named_modules() if name in layers}
+    return {n: w._version for n, w in weights.items() if w is not None and not w.is_inference() and in_block(model, n)}
+
+
+def check_no_dense_rescale(model: nn.Module, counts_at_load: Mapping[str, int]) -> None:
+    """For a model that has rescaled its own weights. A packed layer keeps that apart; a dense one cannot."""
+    for name, count in write_counts(model, counts_at_load).items():
+        if count > counts_at_load[name]:
+            raise RuntimeError(
+                f"This model rescales weights as it runs, and has changed {name}, which is dense. A reload would "
+                "rescale it twice. Save before the first forward pass, or do not skip that layer."
+            )
 
 
 def guard_loaded_tensors(model: nn.Module, loaded: Collection[str]) -> None:

@@ -29,6 +29,9 @@ FitGroups = Callable[[Tensor, slice], Grid]
 def float_slabs(weight: Tensor, input_scale: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows of `weight / input_scale`, as fp32 copies."""
     rows, columns = weight.shape
+    # glibc hands freed memory back to the system until it has seen one large block freed. Faulting each
+    # slab's temporaries in again would nearly triple the time.
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
     for slab in row_slabs(rows, columns, _CPU_SLAB if weight.is_cpu else _DEVICE_SLAB):
         values = weight[slab].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         yield slab, values if input_scale is None else values.div_(input_scale)

@@ -25,6 +25,7 @@ class DecayBlock(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.time_decay = nn.Parameter(torch.empty(1, 1, width))
+        self.time_decay_mix = nn.Parameter(torch.eye(width))  # named like it, but not to be kept in fp32
         self.register_buffer("half_width", torch.tensor(width / 2), persistent=False)
         self.norm = nn.LayerNorm(width)
         self.value = nn.Linear(width, width, bias=False)
@@ -34,7 +35,7 @@ class DecayBlock(nn.Module):
     def forward(self, hidden, memory):
         x = self.norm(hidden)
         keep, mixed = self.time_decay.flatten().float().sigmoid(), []
-        for value in self.value(x).unbind(1):
+        for value in self.value(x @ self.time_decay_mix).unbind(1):
             memory = keep * memory + value
             mixed.append(memory)
         gate = (x @ self.gate.weight.T).sigmoid() * self.gate.weight.abs().mean() * self.half_width / 4
