@@ -15,6 +15,8 @@ class Optimised(build_ext):
             ext.extra_compile_args = ["/O2", "/std:c11"]
         else:  # without contraction, every CPU rounds activations to the same integers
             ext.extra_compile_args = ["-O3", "-g0", "-ffp-contract=off"]
+        if self.compiler.compiler_type == "mingw32":  # its gcc does not align the stack for AVX
+            ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
         super().build_extension(ext)
 
 

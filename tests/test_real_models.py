@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_quant_plugin import QuantConfig, evaluate
+from hf_quant_plugin import QuantConfig, evaluate, report
 from hf_quant_plugin.kernels import cpu
 
 pytestmark = pytest.mark.download
@@ -23,6 +23,11 @@ def test_the_saved_model_example_reloads_exactly(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(ROOT / "examples" / "save_and_reload.py")
     assert "identical: True" in capsys.readouterr().out
+
+
+def test_the_calibration_example_meets_its_size():
+    found = report(runpy.run_path(ROOT / "examples" / "calibrate.py")["model"])
+    assert found.method == "gptq" and 4.4 < found.bits_per_weight <= 4.5
 
 
 def test_the_default_beats_rounding_on_a_real_model():

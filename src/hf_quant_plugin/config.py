@@ -1,15 +1,17 @@
 """The options of a quantized model, checked as they are given."""
 
+import copy
 import difflib
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .methods import BEST_DATA_FREE, DATA_FREE
+from .methods import BEST_DATA_FREE, BEST_ONE_PASS, CALIBRATED, DATA_FREE
 from .weight import Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
@@ -18,7 +20,10 @@ MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
 _SAVED = ("method", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
+_SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
 _RUN_TIME = ("int8_activations",)
+_WHILE_QUANTIZING = ("calibration", "tokenizer", "work_dir", "awq_results", "scale_only")
+_OPTIONS = (*_SAVED, *_SAVED_WITH_DATA, *_RUN_TIME, *_WHILE_QUANTIZING)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -30,13 +35,24 @@ class QuantConfig(QuantizationConfigMixin):
     """How to quantize a model. Pass it to `from_pretrained` as `quantization_config`.
 
     Args:
-        method: `"rtn"`, `"hqq"`, `"sinq"`, or `"auto"` for the most accurate.
+        method: `"rtn"`, `"hqq"` or `"sinq"`, which need no data; `"awq"`, `"gptq"` or `"tuned"`, which do.
+            `"auto"` is `"sinq"`, or `"gptq"` with `calibration`.
         bits: 1 to 8.
         group_size: Inputs for each scale; -1 is one group for each row. The last group may be short.
         symmetric: Store no zero points.
         skip: Module names or glob patterns to leave dense, beside the default ones.
         overrides: Pattern -> `{"bits", "group_size", "symmetric"}`. The first match wins.
         embedding_bits: Quantize the input embeddings and the head too, to this many bits.
+        target_bits: Average stored bits for each weight, scales included. Chooses `bits` layer by layer.
+        calibration: Texts, chats, token ids, model inputs, a Dataset, a file, or `"self"`. Not saved.
+        calibration_samples: The most samples to use.
+        calibration_length: The most tokens in each.
+        tokenizer: A tokenizer or its name. Defaults to the model's own. Not saved.
+        seed: For drawing samples and for tuning.
+        tuning_steps: For each block, with `"tuned"`.
+        work_dir: Where a long run keeps its progress, spilled activations and AWQ results. Not saved.
+        awq_results: A file of AWQ search results to apply, from `work_dir` or from llm-awq. Not saved.
+        scale_only: Fold AWQ's scales, but leave an ordinary dense model.
         int8_activations: Let the CPU kernel round activations to int8 in inference. Not saved.
     """
 
@@ -57,6 +73,16 @@ class QuantConfig(QuantizationConfigMixin):
         skip: str | Iterable[str] | None = (),
         overrides: Mapping[str, Mapping[str, Any]] | Sequence[Sequence[Any]] | None = None,
         embedding_bits: int | None = None,
+        target_bits: float | None = None,
+        calibration: Any = None,
+        calibration_samples: int = 128,
+        calibration_length: int = 512,
+        tokenizer: Any = None,
+        seed: int = 0,
+        tuning_steps: int = 200,
+        work_dir: str | os.PathLike[str] | None = None,
+        awq_results: str | os.PathLike[str] | None = None,
+        scale_only: bool = False,
         int8_activations: bool = True,
         **header: Any,
     ) -> None:
@@ -69,16 +95,31 @@ class QuantConfig(QuantizationConfigMixin):
         self.skip = _skip(skip)
         self.overrides = _overrides(overrides)
         self.embedding_bits = None if embedding_bits is None else _bits("embedding_bits", embedding_bits)
+        self.target_bits = _target_bits(target_bits)
+        self.calibration, self.tokenizer = calibration, tokenizer
+        self.calibration_samples = _whole("calibration_samples", calibration_samples, 1, 100_000)
+        self.calibration_length = _whole("calibration_length", calibration_length, 2, 1_000_000)
+        self.seed = _whole("seed", seed, 0, 2**63 - 1)
+        self.tuning_steps = _whole("tuning_steps", tuning_steps, 1, 1_000_000)
+        self.work_dir, self.awq_results = _path("work_dir", work_dir), _path("awq_results", awq_results)
+        self.scale_only = _flag("scale_only", scale_only)
         self.int8_activations = _flag("int8_activations", int8_activations)
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {name: getattr(self, name) for name in _SAVED}
+        with_data = self.method in CALIBRATED or self.calibration is not None or self.target_bits is not None
+        saved = _options(self, _SAVED + _SAVED_WITH_DATA if with_data else _SAVED)
         saved["skip"] = list(_skip(self.skip))
         # config.json sorts the keys of a mapping, and the order of overrides matters.
         saved["overrides"] = [list(pair) for pair in (_overrides(self.overrides) or {}).items()] or None
         return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, **saved}
 
     to_diff_dict = to_dict
+
+    def __deepcopy__(self, memo: Any) -> "QuantConfig":
+        """transformers copies a config many times. The data may be huge, or a generator."""
+        copied = copy.copy(self)
+        copied.overrides = copy.deepcopy(self.overrides)
+        return copied
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -90,20 +131,62 @@ class QuantConfig(QuantizationConfigMixin):
         )
 
 
+def _options(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in names}
+
+
 def _run_time(config: QuantConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _RUN_TIME}
+    return _options(config, _RUN_TIME)
 
 
-def resolved(config: QuantConfig) -> QuantConfig:
+def as_saved(config: QuantConfig) -> QuantConfig:
+    """A copy that holds on to no data."""
+    return QuantConfig(**config.to_dict(), **_run_time(config))
+
+
+def resolved(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
     """A copy that names the method that will run. It is checked again, as attributes can be set."""
-    method = BEST_DATA_FREE if config.method == "auto" else config.method
-    return QuantConfig(**{**config.to_dict(), **_run_time(config), "method": method})
+    bits_given = "bits" in config._given and "format_version" not in config._given
+    config = QuantConfig(**_options(config, _OPTIONS))
+    has_data, has_results = config.calibration is not None, config.awq_results is not None
+    if config.method == "auto":
+        wants_awq = has_results or config.scale_only
+        config.method = "awq" if wants_awq else BEST_ONE_PASS if has_data else BEST_DATA_FREE
+    method, has_target = config.method, config.target_bits is not None
+    conflicts = {
+        f"method={method!r} needs calibration: pass texts, a file, or 'self'.": (
+            method in CALIBRATED and not has_data and not has_results
+        ),
+        f"method={method!r} would ignore calibration. Leave one of them out.": (
+            method in DATA_FREE and has_data and not has_target
+        ),
+        f"awq_results and scale_only go with method='awq', not {method!r}.": (
+            method != "awq" and (has_results or config.scale_only)
+        ),
+        "target_bits chooses the bits itself. Leave bits out, or fix some layers with overrides.": (
+            has_target and bits_given
+        ),
+        "target_bits cannot go with awq_results or scale_only.": has_target and (has_results or config.scale_only),
+        "work_dir is for a run with calibration. Leave it out.": config.work_dir is not None and not needs_data(config),
+    }
+    for message, applies in conflicts.items():
+        if applies and not pre_quantized:
+            raise ValueError(message)
+    return config
+
+
+def needs_data(config: QuantConfig) -> bool:
+    """Whether the model has to run before it can be quantized."""
+    return config.method in CALIBRATED or config.target_bits is not None
 
 
 def merged(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
     """A checkpoint's options, with the run-time ones that were passed beside it."""
-    stored, wanted, defaults = saved.to_dict(), passed.to_dict(), QuantConfig().to_dict()
-    for name in _SAVED:
+    for name, value in _options(passed, _WHILE_QUANTIZING).items():
+        if value is not None and value is not False:
+            raise ValueError(f"{name} was passed, but the checkpoint is already quantized. Use the original model.")
+    stored, wanted, defaults = (_options(each, _SAVED + _SAVED_WITH_DATA) for each in (saved, passed, QuantConfig()))
+    for name in stored:
         given = name in passed._given or wanted[name] != defaults[name]
         if given and wanted[name] not in (stored[name], "auto"):
             raise ValueError(
@@ -113,19 +196,25 @@ def merged(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
     return QuantConfig(**stored, **_run_time(passed))
 
 
+def _override_for(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
+    overrides = (config.overrides or {}).items()
+    return next((changes for pattern, changes in overrides if any(matches(name, pattern) for name in names)), {})
+
+
+def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
+    return "bits" in _override_for(config, names)
+
+
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:
     """The scheme of a weight that goes by `names`: several when it is tied."""
     bits = config.embedding_bits if is_embedding and config.embedding_bits else config.bits
-    scheme = Scheme(bits, config.group_size, config.symmetric)
-    for pattern, changes in (config.overrides or {}).items():
-        if any(matches(name, pattern) for name in names):
-            return replace(scheme, **changes)
-    return scheme
+    return replace(Scheme(bits, config.group_size, config.symmetric), **_override_for(config, names))
 
 
 def possible_schemes(config: QuantConfig) -> set[Scheme]:
     """Every scheme that `scheme_for` can return, whatever the layers are called."""
-    bases = [Scheme(bits, config.group_size, config.symmetric) for bits in (config.bits, config.embedding_bits) if bits]
+    widths = (config.bits, config.embedding_bits) if config.target_bits is None else range(1, 9)
+    bases = [Scheme(bits, config.group_size, config.symmetric) for bits in widths if bits]
     return {replace(base, **changes) for base in bases for changes in ({}, *(config.overrides or {}).values())}
 
 
@@ -147,9 +236,8 @@ def _check_header(header: dict[str, Any]) -> None:
     if (method := header.pop("quant_method", QUANT_METHOD)) != QUANT_METHOD:
         raise ValueError(f"quant_method is {method!r}, not {QUANT_METHOD!r}. To choose an algorithm, pass method.")
     for name in header:
-        options = (*_SAVED, *_RUN_TIME)
         raise TypeError(
-            f"QuantConfig has no option {name!r}.{suggestion(name, options)} The options are {', '.join(options)}."
+            f"QuantConfig has no option {name!r}.{suggestion(name, _OPTIONS)} The options are {', '.join(_OPTIONS)}."
         )
 
 
@@ -158,7 +246,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _method(value: Any) -> str:
-    choices = ("auto", *DATA_FREE)
+    choices = ("auto", *DATA_FREE, *CALIBRATED)
     if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(
             f"method is {value!r}; it must be one of {', '.join(choices)}.{suggestion(str(value), choices)}"
@@ -166,10 +254,26 @@ def _method(value: Any) -> str:
     return value.lower()
 
 
-def _bits(option: str, value: Any) -> int:
-    if not _is_integer(value) or not 1 <= value <= 8:
-        raise ValueError(f"{option} is {value!r}; it must be a whole number from 1 to 8.")
+def _whole(option: str, value: Any, least: int, most: int) -> int:
+    if not _is_integer(value) or not least <= value <= most:
+        raise ValueError(f"{option} is {value!r}; it must be a whole number from {least} to {most:,}.")
     return int(value)
+
+
+def _bits(option: str, value: Any) -> int:
+    return _whole(option, value, 1, 8)
+
+
+def _target_bits(value: Any) -> float | None:
+    if value is not None and (not isinstance(value, Real) or not 2 <= float(value) <= 9):
+        raise ValueError(f"target_bits is {value!r}; it must be a number from 2 to 9.")
+    return None if value is None else float(value)
+
+
+def _path(option: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{option} is {value!r:.80}; it must be a path.")
+    return None if value is None else os.path.expanduser(value)
 
 
 def _group_size(option: str, value: Any) -> int:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .compat.tokenizer import load_tokenizer
+
 MAX_TEXT_BYTES = 100_000_000
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
 _CHUNK = 128
@@ -76,7 +78,7 @@ def _token_ids(text: Any, tokenizer: Any, reference: Any) -> Tensor:
         raise FileNotFoundError(f"text is {text!r}, which looks like a path, but there is no such file.")
     if isinstance(text, str):
         _check_size(len(text))
-        text = (tokenizer or _tokenizer_of(reference))(text, verbose=False)["input_ids"]
+        text = load_tokenizer(tokenizer, reference)(text, verbose=False)["input_ids"]
     if not isinstance(text, Tensor) and not all(isinstance(token, int) for token in text):
         raise TypeError("text must be one string, a path, or one sequence of token ids. Join several texts first.")
     ids = torch.as_tensor(text).squeeze(0)
@@ -97,19 +99,6 @@ def _check_size(size: int) -> None:
         raise ValueError(
             f"text is {size / 1e6:,.0f} MB; the limit is {MAX_TEXT_BYTES / 1e6:,.0f} MB. Pass a part of it."
         )
-
-
-def _tokenizer_of(model: Any) -> Any:
-    from transformers import AutoTokenizer  # slow to import
-
-    advice = f"No tokenizer could be loaded from {model.name_or_path!r}. Pass tokenizer=, or token ids."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-    except Exception as error:  # each kind of tokenizer fails in its own way
-        raise ValueError(advice) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # with no files, transformers 5 builds an empty one
-        raise ValueError(advice)
-    return tokenizer
 
 
 @contextmanager

@@ -1,20 +1,23 @@
 """One call of `from_pretrained`: what is done before, while and after transformers loads the tensors."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import checks
+from .calibration.run import Calibration
 from .compat import loader, remote_code
 from .compat.registration import already_quantized
-from .config import QuantConfig, possible_schemes
+from .compat.tokenizer import load_tokenizer
+from .config import QuantConfig, needs_data, possible_schemes
 from .formats import native
 from .kernels import ops
 from .methods import DATA_FREE, WITH_INPUT_SCALE
-from .nn.convert import anchor_dtype, is_transposed, matrix_shape, quantize_layer
+from .nn.convert import anchor_dtype, can_pack, is_transposed, matrix_shape, quantize_layer
 from .nn.layer import QuantLayer
-from .plan import Site, can_pack, check_plan, find_sites, plan
+from .plan import Site, check_plan, find_sites, plan
 from .weight import QuantWeight, Scheme, blank_weight
 
 _DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -33,6 +36,8 @@ class Loading:
         self.aliases: dict[str, str] = {}  # packed layers with no tensors in the file -> the layer to tie to
         self.alias_tensors: dict[str, str] = {}  # the same, tensor by tensor
         self.packed_sites: list[Site] = []
+        self.request = request
+        self.calibration: Calibration | None = None
 
         remote_code.repair(model)
         index = native.read_index(request.files) if request.state_dict is None else request.state_dict
@@ -56,7 +61,13 @@ class Loading:
             self._expect_packed(sites, stored)
         else:
             check_plan(model, config, decisions)
-            self._expect_dense({site: scheme for site, scheme in decisions.items() if isinstance(scheme, Scheme)})
+            schemes = {site: scheme for site, scheme in decisions.items() if isinstance(scheme, Scheme)}
+            if needs_data(config):  # the model loads dense, mapped from its files, and is packed afterwards
+                tokenizer = partial(load_tokenizer, config.tokenizer, model, **request.hub_options)
+                with torch.device("cpu"):
+                    self.calibration = Calibration(model, config, schemes, tokenizer)
+            else:
+                self._expect_dense(schemes)
         loader.declare_ties(model, [name for site in self.packed_sites for name in site], self.alias_tensors)
         remote_code.guard_loaded_tensors(model, self.found.keys() & self.dense.keys())
 
@@ -144,9 +155,29 @@ class Loading:
         checks.settle_dense_tensors(model, self.dense, self.dtype)
         for site in self.packed_sites:
             self._settle_site(site)
+        self.write_counts = remote_code.write_counts(model, self.reasons)
+        if self.calibration:
+            self._calibrate(self.calibration)
+        if self.config.scale_only:
+            return
+        for layer in model.modules():
+            if isinstance(layer, QuantLayer):
+                layer.quant.int8_activations = self.config.int8_activations
         anchor_dtype(model, self.dtype)
         packed = [name for name, module in model.named_modules() if isinstance(module, QuantLayer)]
         loader.keep_packed_layers_whole_on_save(model, packed)
+
+    def _calibrate(self, calibration: Calibration) -> None:
+        calibration.run()
+        self.reasons |= calibration.notes
+        if self.config.scale_only:
+            return
+        ties = {}
+        for site in calibration.sites:
+            owner, *others = (self.model.get_submodule(name) for name in site)
+            for name in (name for name, layer in zip(site[1:], others, strict=True) if layer.quant is owner.quant):
+                ties |= {f"{name}.{each}": f"{site[0]}.{each}" for each in owner.stored().tensors()}
+        loader.declare_ties(self.model, [name for site in calibration.sites for name in site], ties)
 
     def _settle_site(self, site: Site) -> None:
         owners: list[tuple[QuantLayer, QuantWeight]] = []
@@ -164,7 +195,7 @@ class Loading:
                 checks.check_finite(f"{name}.{each}", tensor)
             # An offloaded layer keeps the file's layout, which is what its hook will put back in.
             layer.hold(weight.tensors() if weight.qweight.is_meta else ops.to_resident(weight).tensors())
-            layer.quant.int8_activations, layer.quant.loading = self.config.int8_activations, False
+            layer.quant.loading = False
         for name in site:
             if name in self.aliases:
                 self.model.get_submodule(name).tie_to(self.model.get_submodule(self.aliases[name]))

@@ -7,7 +7,7 @@ from torch import nn
 
 from .compat.loader import fp32_patterns
 from .config import QuantConfig, matches, scheme_for, suggestion
-from .nn.convert import DENSE_KINDS, RESERVED_NAMES, matrix_shape
+from .nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from .structure.roles import in_task_head, is_router, vocabulary_layers
 from .weight import Scheme
 
@@ -25,18 +25,6 @@ def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[Site]:
             names = [each.rpartition(".")[0] for each in tied.get(f"{name}.weight", [f"{name}.weight"])]
             sites[tuple(sorted(names, key=lambda each: not isinstance(model.get_submodule(each), nn.Embedding)))] = None
     return list(sites)
-
-
-def can_pack(module: Any) -> bool:
-    weight = module._parameters.get("weight")
-    return (
-        isinstance(module, DENSE_KINDS)
-        and type(weight) is nn.Parameter
-        and weight.dim() == 2
-        and weight.is_floating_point()
-        and getattr(module, "max_norm", None) is None
-        and not any(hasattr(module, name) for name in RESERVED_NAMES)
-    )
 
 
 def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[str]) -> dict[Site, Scheme | str]:

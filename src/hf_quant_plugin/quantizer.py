@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers.quantizers import HfQuantizer
 
 from . import card
+from .calibration.dispatch import place
 from .checks import check_limits
 from .compat import loader, registration, remote_code
-from .config import QuantConfig, resolved
+from .config import QuantConfig, as_saved, needs_data, resolved
 from .formats.native import read_index
 from .loading import Loading
 from .nn.convert import dequantize_layers
@@ -25,10 +26,11 @@ class Quantizer(HfQuantizer):
     requires_parameters_quantization = True
 
     def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
-        super().__init__(resolved(quantization_config), **kwargs)
-        self.reasons: dict[str, str] = {}  # why each dense layer is dense
+        super().__init__(resolved(quantization_config, kwargs.get("pre_quantized", True)), **kwargs)
+        self.reasons: dict[str, str] = {}  # why a layer is dense, or was not fully calibrated
         self._write_counts: dict[str, int] = {}
         self._loading: Any = None
+        self._device_map: Any = None
 
     # Before the model is built. Which of these two hooks runs depends on the release.
 
@@ -39,6 +41,13 @@ class Quantizer(HfQuantizer):
         return config
 
     update_tp_plan = update_attn_implementation
+
+    def update_device_map(self, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calibration wants the dense model on the CPU, where it is only mapped. It is placed once it is packed."""
+        if self.pre_quantized or not needs_data(self.quantization_config):
+            return device_map
+        self._device_map = device_map
+        return None
 
     # Loading.
 
@@ -63,8 +72,13 @@ class Quantizer(HfQuantizer):
         loader.after_loading(model, loading.dtype)
         loading.finish()
         self.reasons = loading.reasons
-        self._write_counts = remote_code.write_counts(model, self.reasons)
-        model.config.quantization_config = self.quantization_config
+        self._write_counts = loading.write_counts
+        if self._device_map is not None:
+            place(model, self._device_map, loading.request.max_memory, loading.request.offload_folder)
+        if self.quantization_config.scale_only:
+            self.remove_quantization_config(model)
+            return model
+        model.config.quantization_config = self.quantization_config = as_saved(self.quantization_config)
         registration.add_notice(model.config)
         card.attach(model)
         return model

@@ -14,7 +14,8 @@ from .nn.layer import QuantLayer
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One weight. `bits`, `group_size` and `kernel` are None when it is dense, and `reason` then says why."""
+    """One weight. `bits`, `group_size` and `kernel` are None when it is dense, and `reason` then says why.
+    For a packed weight, `reason` says what calibration had to leave out."""
 
     name: str
     shape: tuple[int, ...]
@@ -40,7 +41,7 @@ class Report:
             alike[replace(layer, name=re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer.name))].append(layer)
         rows = [("layer", "count", "shape", "bits", "group", "MB", "kernel")]
         for key, layers in alike.items():
-            note = key.kernel or f"dense: {key.reason}"
+            note = ": ".join(filter(None, (key.kernel or "dense", key.reason)))
             cells = (
                 key.name if len(layers) > 1 else layers[0].name,
                 len(layers),
@@ -80,7 +81,15 @@ def report(model: nn.Module) -> Report:
             device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)  # when it is offloaded
             kernel = kernel_name(w.qweight.device if device is None else device)
             tensors = [tensor for tensor in w.tensors().values() if tensor is not None]
-            add(name, (w.out_features, w.in_features), tensors, bits=w.bits, group_size=w.group_size, kernel=kernel)
+            add(
+                name,
+                (w.out_features, w.in_features),
+                tensors,
+                bits=w.bits,
+                group_size=w.group_size,
+                kernel=kernel,
+                reason=reason_of.get(module),
+            )
             continue
         for leaf, parameter in module.named_parameters(recurse=False):
             if leaf == "weight" and isinstance(module, DENSE_KINDS):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .packing import packed_words, unpack
 
@@ -84,8 +85,7 @@ class QuantWeight:
         return replace(self, qweight=self.qweight[index], scale=self.scale[index], zero_point=zero_point)
 
     def per_input(self, values: Tensor) -> Tensor:
-        """`[out, groups]` -> `[out, in]`."""
-        return values.repeat_interleave(self.group_size, dim=1)[:, : self.in_features]
+        return per_input(values, self.group_size, self.in_features)
 
     def zero(self) -> Tensor:
         """The zero points in steps of the scale: fp32 `[out, groups]`."""
@@ -114,6 +114,22 @@ class QuantWeight:
                     f"{self.group_size} need {dtypes[0]} {list(needed[name].shape)}. The checkpoint is damaged, "
                     "or was made with other options."
                 )
+
+
+def per_input(values: Tensor, group_size: int, in_features: int) -> Tensor:
+    """`[out, groups]` -> `[out, in]`."""
+    return values[..., None].expand(-1, -1, group_size).flatten(1)[:, :in_features]
+
+
+def sum_groups(values: Tensor, group_size: int) -> Tensor:
+    """`[out, in]` -> `[out, groups]`."""
+    return in_groups(values, group_size).sum(-1)
+
+
+def in_groups(values: Tensor, group_size: int) -> Tensor:
+    """`[out, in]` -> `[out, groups, group_size]`, with zeros filling a short last group."""
+    short = -values.shape[1] % group_size
+    return (pad(values, (0, short)) if short else values).unflatten(1, (-1, group_size))
 
 
 def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_scale: bool) -> QuantWeight:

@@ -73,6 +73,14 @@ def test_a_dense_layer_that_it_rescaled_is_not_saved_in_silence(published, tmp_p
         model.save_pretrained(tmp_path / "after")
 
 
+@pytest.mark.parametrize("method", ["awq", "gptq", "tuned"])
+def test_rescales_made_while_calibrating_are_not_saved(published, tmp_path, method):
+    model = load_remote(published[0], bits=8, method=method, calibration=IDS, tuning_steps=2)
+    assert relative_error(logits(model), logits(published[1])) < 0.03
+    model.save_pretrained(tmp_path / "saved")
+    assert relative_error(logits(load_remote(tmp_path / "saved")), logits(model)) < 1e-6
+
+
 def test_reading_a_weights_values_is_reported_once(published, caplog):
     logits(load_remote(published[0], bits=4))
     assert caplog.text.count("reads the values") == 1

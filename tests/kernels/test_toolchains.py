@@ -84,7 +84,11 @@ def test_clang_on_x86_picks_avx2_only_where_it_runs(cases, tmp_path):
 
 def test_it_builds_for_windows(tmp_path):
     need("x86_64-w64-mingw32-gcc")
-    program = build(["x86_64-w64-mingw32-gcc", "-O1"], [*CORE, HERE / "harness.c"], tmp_path / "harness.exe")
+    program = build(
+        ["x86_64-w64-mingw32-gcc", "-O1", "-Wa,-muse-unaligned-vector-move"],
+        [*CORE, HERE / "harness.c"],
+        tmp_path / "harness.exe",
+    )
     assert program.read_bytes().startswith(b"MZ")
 
 

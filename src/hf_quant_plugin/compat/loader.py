@@ -16,6 +16,7 @@ from ..weight import TENSOR_NAMES
 
 # transformers 5 loads through "conversions": renamings, and ops that split or merge tensors.
 HAS_CONVERSIONS = importlib.util.find_spec("transformers.core_model_loading") is not None
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Request:
     key_mapping: dict[str, str] | None
     ignore_mismatched_sizes: bool
     is_distributed: bool
+    max_memory: Any
+    offload_folder: Any
+    hub_options: dict[str, Any]  # for finding the tokenizer beside the model
 
 
 def _call_in_progress() -> Mapping[str, Any]:
@@ -54,6 +58,9 @@ def current_request(files: list[str] | None) -> Request:
         call.get("key_mapping"),
         bool(call.get("ignore_mismatched_sizes")),
         call.get("device_mesh") is not None,
+        call.get("max_memory"),
+        call.get("offload_folder"),
+        {name: call[name] for name in _HUB_OPTIONS if call.get(name)},
     )
 
 

@@ -11,4 +11,6 @@ from .sinq import sinq
 
 DATA_FREE: dict[str, Callable[[Tensor, Scheme], QuantWeight]] = {"rtn": rtn, "hqq": hqq, "sinq": sinq}
 BEST_DATA_FREE = "sinq"
+CALIBRATED = ("awq", "gptq", "tuned")
+BEST_ONE_PASS = "gptq"
 WITH_INPUT_SCALE = frozenset({"sinq"})

@@ -92,5 +92,24 @@ def round_to_grid(weight: Tensor, scheme: Scheme, grid: Grid, input_scale: Tenso
             stored = Grid(scale[slab, which, None].float(), grid.zero[slab, which, None])
             groups.copy_(nearest_codes(groups, stored, scheme))
         qweight[slab] = pack(values.to(torch.uint8), scheme.bits)
-    zero_point = None if scheme.symmetric else (grid.zero / scheme.zero_point_unit).to(torch.uint8)
-    return QuantWeight(qweight, scale, zero_point, input_scale, columns, scheme.bits, scheme.group_size)
+    return _assembled(qweight, scale, grid.zero, input_scale, columns, scheme)
+
+
+class Rounding(NamedTuple):
+    """A weight one step short of packing: its codes, not yet rounded or clamped."""
+
+    codes: Tensor  # fp32 [out, in]
+    grid: Grid
+    scheme: Scheme
+
+    def packed(self) -> QuantWeight:
+        scheme = self.scheme
+        qweight = pack(self.codes.round().clamp_(0, scheme.max_code).to(torch.uint8), scheme.bits)
+        return _assembled(qweight, storable_scale(self.grid.scale), self.grid.zero, None, self.codes.shape[1], scheme)
+
+
+def _assembled(
+    qweight: Tensor, scale: Tensor, zero: Tensor, input_scale: Tensor | None, in_features: int, scheme: Scheme
+) -> QuantWeight:
+    zero_point = None if scheme.symmetric else (zero / scheme.zero_point_unit).to(torch.uint8)
+    return QuantWeight(qweight, scale, zero_point, input_scale, in_features, scheme.bits, scheme.group_size)

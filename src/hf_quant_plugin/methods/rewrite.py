@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..weight import QuantWeight, all_finite
+from ..weight import QuantWeight, all_finite, in_groups
 from .grid import Grid, fit_grid, round_to_grid
 from .search import search_range
 
@@ -36,7 +35,7 @@ def rewritten(weight: QuantWeight, values: Tensor, changed: Tensor) -> QuantWeig
     if not all_finite(values):
         raise ValueError("Cannot write NaN or infinite values to a quantized weight. It is unchanged.")
     scheme, input_scale = weight.scheme, weight.input_scale
-    touched = pad(changed, (0, -weight.in_features % scheme.group_size)).unflatten(1, (-1, scheme.group_size)).any(-1)
+    touched = in_groups(changed, scheme.group_size).any(-1)
     zero = weight.zero()
     fractional = bool((zero != zero.round()).any())
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..weight import Scheme
-from .grid import Grid, nearest_codes, reciprocal, storable_zero, unrounded_codes
+from ..weight import QuantWeight, Scheme
+from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero, unrounded_codes
 from .rtn import full_range
 
 # How many steps of the grid each try leaves outside it. The first is the whole range.
@@ -51,3 +51,19 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
         best = Grid(torch.where(better, grid.scale, best.scale), torch.where(better, grid.zero, best.zero))
         least = torch.where(better, size, least)
     return Grid(best.scale * start.scale, best.zero)
+
+
+def searched(weight: Tensor, scheme: Scheme) -> QuantWeight:
+    """The best that needs neither data nor an input scale: for a layer that calibration does not reach."""
+
+    def fit(groups: Tensor, _: slice) -> Grid:
+        return search_range(groups, standing_out(groups), scheme, fractional=False)
+
+    return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit))
+
+
+def standing_out(groups: Tensor) -> Tensor:
+    """An importance for each weight: one that stands out from its group is seldom an accident."""
+    relative = groups.abs()
+    relative.mul_(reciprocal(relative.mean(-1, keepdim=True)))
+    return relative.square_().mul_(0.5).add_(1)

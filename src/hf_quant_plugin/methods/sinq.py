@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, float_slabs, reciprocal, round_to_grid
-from .search import search_range
+from .search import search_range, standing_out
 
 _BALANCING_ROUNDS = 3
 _LARGEST_INPUT_SCALE = 16.0
@@ -38,11 +38,7 @@ def sinq(weight: Tensor, scheme: Scheme) -> QuantWeight:
     column_importance = input_scale.pow(-2)
 
     def fit(groups: Tensor, columns: slice) -> Grid:
-        # A weight that stands out from its group is seldom an accident, and is costly to clip.
-        relative = groups.abs()
-        relative.mul_(reciprocal(relative.mean(-1, keepdim=True)))
-        of_column = column_importance[columns].view(groups.shape[1:])
-        importance = torch.addcmul(of_column, relative.square_(), of_column, value=0.5)
+        importance = standing_out(groups).mul_(column_importance[columns].view(groups.shape[1:]))
         return search_range(groups, importance, scheme, fractional=True)
 
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit, input_scale), input_scale)

@@ -35,8 +35,11 @@ class QuantEmbedding(QuantLayer, nn.Embedding):  # type: ignore[override]
 
 _KINDS: dict[type, type] = {nn.Linear: QuantLinear, Conv1D: QuantConv1D, nn.Embedding: QuantEmbedding}
 DENSE_KINDS = tuple(_KINDS)
+LINEAR_KINDS = (nn.Linear, Conv1D)
 # What a quantized layer adds to a dense one. A subclass that uses one of these names stays dense.
-RESERVED_NAMES = frozenset({*TENSOR_NAMES, "quant", *vars(QuantLayer)} - {*dir(nn.Module), "weight", "__annotations__"})
+_RESERVED_NAMES = frozenset(
+    {*TENSOR_NAMES, "quant", *vars(QuantLayer)} - {*dir(nn.Module), "weight", "__annotations__"}
+)
 
 
 @cache
@@ -54,6 +57,18 @@ def _quantized_class(dense: type) -> type:
 
 def _blank_layer(dense: type) -> Any:
     return object.__new__(_quantized_class(dense))
+
+
+def can_pack(module: Any) -> bool:
+    weight = module._parameters.get("weight")
+    return (
+        isinstance(module, DENSE_KINDS)
+        and type(weight) is nn.Parameter
+        and weight.dim() == 2
+        and weight.is_floating_point()
+        and getattr(module, "max_norm", None) is None
+        and not any(hasattr(module, name) for name in _RESERVED_NAMES)
+    )
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -85,15 +85,15 @@ class QuantLayer(nn.Module):
         self.quant = owner.quant
         self._parameters.update({name: owner._parameters[name] for name in TENSOR_NAMES})
 
-    def _swap_data(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
+    def swap_data(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
         """Changes the parameters in place, so that tied layers follow."""
         for name, tensor in tensors.items():
             parameter = self._parameters[name]
             if parameter is not None and tensor is not None:
                 parameter.data = tensor
 
-    def _store(self, weight: QuantWeight) -> None:
-        self._swap_data(ops.to_resident(weight).tensors())
+    def store(self, weight: QuantWeight) -> None:
+        self.swap_data(ops.to_resident(weight).tensors())
 
     # Reading and writing `.weight`.
 
@@ -125,7 +125,7 @@ class QuantLayer(nn.Module):
             # The model does not save that it did this, and will do it again after a reload.
             self.quant.gain *= factor
         else:
-            self._store(rescaled(self.stored(), factor))
+            self.store(rescaled(self.stored(), factor))
 
     def write(self, values: Tensor) -> None:
         """Makes `values` the weight, rounding again only the groups that differ."""
@@ -145,7 +145,7 @@ class QuantLayer(nn.Module):
             self.rescale(factor)
             return
         old, new = (old.T, new.T) if self.transposed else (old, new)
-        self._store(rewritten(self.stored(), new.float() / self.quant.gain, changed=new != old))
+        self.store(rewritten(self.stored(), new.float() / self.quant.gain, changed=new != old))
 
     # nn.Module's hooks.
 
@@ -155,7 +155,7 @@ class QuantLayer(nn.Module):
         self.quant.dtype = probe.dtype
         moves = probe.device != qweight.device and not self.quant.loading
         if moves:
-            self._swap_data(self.stored().tensors())
+            self.swap_data(self.stored().tensors())
         packed = {id(self._parameters[name]) for name in TENSOR_NAMES}
 
         def without_casting_packed(tensor: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class QuantLayer(nn.Module):
 
         super()._apply(without_casting_packed, recurse)
         if moves:
-            self._store(self.stored())
+            self.store(self.stored())
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -195,9 +195,9 @@ class QuantLayer(nn.Module):
                 name: torch.empty_like(tensor, device=current.qweight.device) for name, tensor in incoming.items()
             }
             current = replace(current, **blanks)
-        self._swap_data(current.tensors())
+        self.swap_data(current.tensors())
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self._store(self.stored())
+        self.store(self.stored())
 
     def extra_repr(self) -> str:
         q = self.quant

@@ -1,5 +1,6 @@
 """The parts that layers play, told from where they sit and never from what they are called."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -30,6 +31,12 @@ def vocabulary_layers(model: Any) -> set[nn.Module]:
         with suppress(NotImplementedError, AttributeError):  # many models have no vocabulary
             found.add(getter())
     return {module for module in found if isinstance(module, nn.Module)}
+
+
+def sharing_a_weight(model: nn.Module) -> set[nn.Module]:
+    """The modules whose weight goes by another name too."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return {module for module in model.modules() if uses[id(module._parameters.get("weight"))] > 1}
 
 
 def _expert_counts(holder: nn.Module, width: int) -> Iterator[int]:

@@ -1,0 +1,73 @@
+"""GPTQ (Frantar et al., 2022), aimed at the dense model's output as in GPTAQ and Qronos (2025)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..weight import Scheme
+from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
+from .search import search_range
+
+_DAMPING = 0.01
+_COLUMNS_AT_ONCE = 128
+# How far to move towards the weight that best maps the quantized model's inputs to the dense model's
+# outputs. All the way would fit the noise in the samples.
+_CORRECTION = 0.5
+
+
+class Factor(NamedTuple):
+    order: Tensor  # inputs, the most active first
+    upper: Tensor  # U, with U'U the inverse of the damped Hessian in that order
+
+
+def factorise(hessian: Tensor) -> Factor:
+    """Damping rises until the Hessian has a Cholesky factor. It also gives dead inputs a weight."""
+    size = hessian.diagonal().mean()
+    rising = hessian.diagonal().argsort(stable=True)
+    if size > 0 and size.isfinite():
+        for damping in (_DAMPING * 10**i for i in range(5)):
+            lower = hessian[rising[:, None], rising].div_(size)
+            lower.diagonal().add_(damping)
+            lower, failure = torch.linalg.cholesky_ex(lower)
+            if not failure and lower.diagonal().isfinite().all():
+                # Factoring in reverse order and inverting gives U without ever forming the inverse Hessian.
+                lower = lower.flip(0, 1)
+                upper = torch.eye(len(lower), device=lower.device)
+                torch.linalg.solve_triangular(lower, upper, upper=True, out=upper)
+                return Factor(rising.flip(0), upper.div_(size.sqrt()))
+    return Factor(rising.flip(0), torch.eye(len(hessian), device=hessian.device))
+
+
+def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = None) -> Rounding:
+    """With X the layer's inputs now and X0 the dense model's, `drift` is `weight @ (X0 - X)' X`.
+
+    Groups are static, so the order of the columns leaves no trace in the result.
+    """
+    order, upper = factor
+    restore = order.argsort()
+    columns = weight.T[order].float()  # [in, out]
+    if drift is not None:
+        columns.addmm_(upper.T, upper @ drift.T[order], alpha=_CORRECTION)
+    importance = upper.diagonal().pow(-2)[restore]
+    importance /= importance.mean()
+
+    def fit(groups: Tensor, part: slice) -> Grid:
+        return search_range(groups, importance[part].view(groups.shape[1:]).expand_as(groups), scheme, False)
+
+    grid = fit_grid(columns[restore].T, scheme, fit)
+    grid = Grid(storable_scale(grid.scale).float(), grid.zero)
+    scales, inverses, zeros = (values.T.contiguous() for values in (grid.scale, reciprocal(grid.scale), grid.zero))
+    groups = (order // scheme.group_size).tolist()
+    for start in range(0, len(columns), _COLUMNS_AT_ONCE):
+        end = min(start + _COLUMNS_AT_ONCE, len(columns))
+        errors = torch.empty_like(columns[start:end])
+        for j in range(start, end):
+            scale, zero = scales[groups[j]], zeros[groups[j]]
+            unrounded = (columns[j] * inverses[groups[j]]).add_(zero)
+            rounded = unrounded.round().clamp_(0, scheme.max_code).sub_(zero).mul_(scale)
+            errors[j - start] = error = (columns[j] - rounded).div_(upper[j, j])
+            columns[j + 1 : end].addr_(upper[j, j + 1 : end], error, alpha=-1)
+            columns[j] = unrounded
+        columns[end:].addmm_(upper[start:end, end:].T, errors, alpha=-1)
+    return Rounding(columns[restore].T.contiguous(), grid, scheme)
