@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from support.oracle import assert_product, problems, random_weight
 
-from hf_quant_plugin.kernels import cpu, ops
+from hf_quant_plugin.kernels import cpu, ops, reference
 
 
 @given(problems())
@@ -66,3 +66,22 @@ def test_a_wrong_input_is_named():
         ops.linear(torch.randn(2, 35), weight, None, True)
     with pytest.raises(IndexError, match="20 is outside"):
         ops.rows(weight, torch.tensor([20]))
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 9])
+def test_each_token_meets_its_own_expert_and_an_index_of_none_gives_zeros(tokens):
+    weight, x = random_weight(5 * 8, 70, 3, 32), torch.randn(tokens, 70)
+    index = torch.tensor([4, 5, -1, 0, 2, 2, 1, 0, 4])[:tokens]
+    dense = torch.cat([weight.dequantize().view(5, 8, 70), torch.zeros(1, 8, 70)])
+    found = ops.gpu_expert_linear(x, reference.to_resident(weight), index, 8)
+    torch.testing.assert_close(found, torch.einsum("ni,noi->no", x, dense[index]))
+
+
+@pytest.mark.parametrize(("name", "module"), [("silu", torch.nn.SiLU()), ("gelu_tanh", torch.nn.GELU("tanh"))])
+def test_layers_that_share_an_input_give_what_each_would(name, module):
+    weights, x, bias = [random_weight(20, 70, bits, 32) for bits in (3, 4)], torch.randn(2, 70), torch.randn(20)
+    expected = [x @ weights[0].dequantize().T, x @ weights[1].dequantize().T + bias]
+    gate, up = map(ops.to_resident, weights)
+    torch.testing.assert_close(ops.linear_many(x, [gate, up], [None, bias], False), expected)
+    found = ops.gated_linear(x, gate, up, None, bias, name, False)
+    torch.testing.assert_close(found, module(expected[0]) * expected[1], rtol=1e-4, atol=1e-4)

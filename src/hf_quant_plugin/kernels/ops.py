@@ -1,5 +1,6 @@
 """Each op, declared once: it picks a kernel, and has the rules that autograd and torch.compile need."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -118,6 +119,34 @@ def linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
     if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch._C._get_tracing_state():
         return _linear_op(x, bias, int8, *w)
     return _linear(x, w, bias, int8)  # the dispatcher would cost more than a small product
+
+
+def linear_many(x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor | None], int8: bool) -> list[Tensor]:
+    """`linear` for each of several layers that share an input."""
+    return [linear(x, w, bias, int8) for w, bias in zip(weights, biases, strict=True)]
+
+
+def gated_linear(
+    x: Tensor,
+    gate: Resident,
+    up: Resident,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+    int8: bool,
+) -> Tensor:
+    """`activation(linear(x, gate)) * linear(x, up)`."""
+    if activation not in reference.ACTIVATIONS:
+        raise ValueError(f"The activation is {activation!r}; use one of {list(reference.ACTIVATIONS)}.")
+    return reference.ACTIVATIONS[activation](linear(x, gate, gate_bias, int8)) * linear(x, up, up_bias, int8)
+
+
+def gpu_expert_linear(x: Tensor, w: Resident, expert_index: Tensor, rows: int) -> Tensor:
+    """`y[i] = x[i] @ w[e * rows : (e + 1) * rows].T` for `e = expert_index[i]`, with no host sync.
+
+    An index that names no expert gives zeros. This is the body of an op: it has no backward rule of its own.
+    """
+    return reference.expert_linear(x, w, expert_index, rows)
 
 
 def rows(w: Resident, index: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
 """The plain-torch path, for any device. It never rounds activations."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..weight import QuantWeight, row_slabs
 from .resident import Resident, as_bytes, as_floats
@@ -12,6 +14,10 @@ from .resident import Resident, as_bytes, as_floats
 _SLAB_ELEMENTS = 1 << 21
 
 RowLookup = Callable[[Resident, Tensor], Tensor]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def to_resident(weight: QuantWeight) -> Resident:
@@ -56,3 +62,22 @@ def input_grad(grad: Tensor, w: Resident, lookup: RowLookup = rows) -> Tensor:
     for slab in slabs(w):
         total.addmm_(flat[:, slab], dense_slab(lookup, w, slab).to(flat.dtype))
     return total.to(grad.dtype).view(*grad.shape[:-1], w.in_features)
+
+
+def expert_linear(x: Tensor, w: Resident, expert_index: Tensor, height: int) -> Tensor:
+    """`x[i]` times the `height` rows of expert `expert_index[i]`. No shape depends on the indices' values."""
+    experts = w.out_features // height
+    inputs = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = x.new_zeros((len(x), height))
+    # One pass for each token or for each expert, whichever are fewer.
+    if len(x) < experts:
+        passes = [(slice(i, i + 1), expert) for i, expert in enumerate(expert_index.long().clamp(0, experts - 1))]
+    else:
+        passes = [(slice(None), expert) for expert in torch.arange(experts, device=x.device)]
+    with torch.autocast(x.device.type, enabled=False):
+        for tokens, expert in passes:
+            chosen = (expert_index[tokens] == expert)[:, None]
+            for slab in row_slabs(height, w.in_features, _SLAB_ELEMENTS):
+                dense = rows(w, expert * height + torch.arange(slab.start, slab.stop, device=x.device))
+                y[tokens, slab] = torch.where(chosen, inputs[tokens] @ dense.to(inputs.dtype).T, y[tokens, slab])
+    return y
