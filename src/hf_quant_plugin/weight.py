@@ -11,8 +11,10 @@ from torch.nn.functional import pad
 
 from .packing import packed_words, unpack
 
-TENSOR_NAMES = ("qweight", "scale", "zero_point", "input_scale")
-_SCALE_DTYPES = (torch.float16, torch.float32)
+KERNEL_TENSORS = ("qweight", "scale", "zero_point", "input_scale")
+TENSOR_NAMES = KERNEL_TENSORS
+_FLOATS = (torch.float16, torch.float32)
+_DTYPES = {"scale": _FLOATS, "zero_point": (torch.uint8, *_FLOATS)}
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,20 @@ class Scheme:
 
 @dataclass(frozen=True)
 class QuantWeight:
-    """A quantized `[out, in]` matrix, with its tensors as a checkpoint stores them."""
+    """A quantized `[out, in]` matrix, with its tensors as a checkpoint stores them.
+
+    Three forms come only from other libraries' checkpoints: float zero points, an `input_order`, and
+    scales that rows share (see `shares_scales`).
+    """
 
     qweight: Tensor  # int32 [out, ceil(in * bits / 32)]
     scale: Tensor  # fp16, or fp32 where fp16 cannot hold it, [out, groups]
-    zero_point: Tensor | None  # uint8 [out, groups], in `zero_point_unit`s; None when symmetric
+    zero_point: Tensor | None  # [out, groups]: uint8 in `zero_point_unit`s, or floats; None when symmetric
     input_scale: Tensor | None  # fp32 [in]
     in_features: int
     bits: int
     group_size: int
+    input_order: Tensor | None = None  # int32 [in]: column `j` of the other tensors is for input `input_order[j]`
 
     @property
     def out_features(self) -> int:
@@ -61,6 +68,12 @@ class QuantWeight:
     @property
     def scheme(self) -> Scheme:
         return Scheme(self.bits, self.group_size, self.zero_point is None)
+
+    @property
+    def shares_scales(self) -> bool:
+        """Whether groups run across outputs: `scale` and `zero_point` are then `[period, in]`, `group_size`
+        is 1, and output `o` uses their row `o % period`."""
+        return len(self.scale) != self.out_features
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by the names that a layer and a checkpoint give them."""
@@ -77,12 +90,15 @@ class QuantWeight:
         return all(torch.equal(tensor, theirs[name].to(tensor.device)) for name, tensor in mine.items())
 
     def codes(self) -> Tensor:
-        """uint8 `[out, in]`."""
+        """uint8 `[out, in]`, with its columns as stored."""
         return unpack(self.qweight, self.bits, self.in_features)
 
     def rows(self, index: slice | Tensor) -> "QuantWeight":
-        zero_point = None if self.zero_point is None else self.zero_point[index]
-        return replace(self, qweight=self.qweight[index], scale=self.scale[index], zero_point=zero_point)
+        at = index
+        if self.shares_scales:
+            at = torch.arange(self.out_features, device=self.scale.device)[index] % len(self.scale)
+        zero_point = None if self.zero_point is None else self.zero_point[at]
+        return replace(self, qweight=self.qweight[index], scale=self.scale[at], zero_point=zero_point)
 
     def per_input(self, values: Tensor) -> Tensor:
         return per_input(values, self.group_size, self.in_features)
@@ -91,12 +107,26 @@ class QuantWeight:
         """The zero points in steps of the scale: fp32 `[out, groups]`."""
         if self.zero_point is None:
             return torch.full_like(self.scale, self.scheme.middle, dtype=torch.float32)
-        return self.zero_point.float() * self.scheme.zero_point_unit
+        return self.zero_point.float() * (1.0 if self.zero_point.is_floating_point() else self.scheme.zero_point_unit)
 
     def dequantize(self) -> Tensor:
-        """fp32 `[out, in]`."""
+        """fp32 `[out, in]`, with its columns in the order of the inputs."""
+        if self.shares_scales:
+            return self.rows(slice(None)).dequantize()
         dense = (self.codes() - self.per_input(self.zero())).mul_(self.per_input(self.scale.float()))
-        return dense if self.input_scale is None else dense.mul_(self.input_scale)
+        return in_input_order(dense if self.input_scale is None else dense.mul_(self.input_scale), self.input_order)
+
+    def shaped_like(self, tensors: Mapping[str, Tensor], prefix: str) -> "QuantWeight":
+        """This blank, in the forms and dtypes that a checkpoint's `tensors` have. Raises unless they fit it."""
+        blank, scale = self, tensors.get("scale")
+        if "input_order" in tensors:
+            blank = replace(blank, input_order=self.qweight.new_empty(self.in_features))
+        period = len(scale) if scale is not None and scale.dim() and self.group_size == 1 else 0
+        if period and self.out_features % period == 0:
+            blank = replace(blank.rows(slice(period)), qweight=self.qweight)
+        blank.check_replacement(tensors, prefix)
+        cast: dict[str, Any] = {name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()}
+        return replace(blank, **cast)
 
     def check_replacement(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
         """Raises unless `tensors` are a full set that can stand in for this weight's."""
@@ -107,13 +137,35 @@ class QuantWeight:
                 raise ValueError(f"{prefix}{name} is {fault}. Is the file whole, and is its config.json the right one?")
             if name not in needed:
                 continue
-            found, dtypes = tensors[name], _SCALE_DTYPES if name == "scale" else (needed[name].dtype,)
+            found, dtypes = tensors[name], _DTYPES.get(name, (needed[name].dtype,))
             if found.shape != needed[name].shape or found.dtype not in dtypes:
                 raise ValueError(
                     f"{prefix}{name} is {found.dtype} {list(found.shape)}; {self.bits} bits in groups of "
                     f"{self.group_size} need {dtypes[0]} {list(needed[name].shape)}. The checkpoint is damaged, "
                     "or was made with other options."
                 )
+        check_order(tensors.get("input_order"), prefix)
+
+
+def check_order(order: Tensor | None, prefix: str) -> None:
+    if order is not None and not order.is_meta:
+        inputs = torch.arange(order.shape[-1], device=order.device)
+        if (order.sort().values != inputs).any():
+            raise ValueError(f"{prefix}input_order does not name each input once. The checkpoint is damaged.")
+
+
+def in_stored_order(values: Tensor, order: Tensor | None) -> Tensor:
+    """`[..., in]` by input -> by stored column. This is what a kernel must be given."""
+    if order is None:
+        return values
+    if values.shape[-1] != len(order):
+        raise ValueError(f"The input is {list(values.shape)}; this layer takes [..., {len(order)}].")
+    return values.index_select(-1, order)
+
+
+def in_input_order(values: Tensor, order: Tensor | None) -> Tensor:
+    """The inverse of `in_stored_order`."""
+    return values if order is None else values.index_select(-1, order.argsort())
 
 
 def per_input(values: Tensor, group_size: int, in_features: int) -> Tensor:
