@@ -1,5 +1,8 @@
+from xml.etree import ElementTree
+
 from safetensors.torch import load_file
 from support.models import load, quantize
+from torch import nn
 
 from hf_quant_plugin import report
 from hf_quant_plugin.kernels import cpu
@@ -17,8 +20,14 @@ def test_bytes_are_those_of_the_saved_file(tiny, tmp_path):
 
 def test_the_table_folds_repeated_layers_and_gives_reasons(tiny):
     lines = {line.split()[0]: line.split()[1:] for line in str(report(quantize(tiny()))).splitlines()}
-    assert lines["model.layers.*.mlp.up_proj"] == ["2", "100x96", "4", "64", "0.0", f"cpu-{cpu.ISAS[0]}"]
-    assert lines["lm_head"][-1] == "embedding_bits"
+    assert lines["model.layers.*.mlp.up_proj"][:6] == ["2", "100x96", "4", "64", "0.0", f"cpu-{cpu.ISAS[0]}"]
+    assert lines[lines["lm_head"][-1]][-1] == "embedding_bits"
+
+
+def test_a_notebook_gets_a_table_in_which_names_stay_text():
+    model = nn.ModuleDict({"<script>&": nn.Linear(8, 16)})
+    page = ElementTree.fromstring(f"<div>{report(model)._repr_html_()}</div>")
+    assert [cell.text for cell in page.iterfind("table/tbody/tr/td")][:4] == ["<script>&", "1", "16x8", "dense"]
 
 
 def test_a_dense_model_is_reported_as_such(tiny):
