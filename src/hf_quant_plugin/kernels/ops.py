@@ -23,7 +23,7 @@ def kernel_name(device: torch.device | str | int) -> str:
 
 def to_resident(weight: QuantWeight) -> Resident:
     """Repacks for the kernel of the device that the weight is on."""
-    return (cpu if weight.qweight.is_cpu and cpu.ISAS else reference).to_resident(weight)
+    return (cpu if weight.qweight.is_cpu and cpu.ISAS and not weight.shares_scales else reference).to_resident(weight)
 
 
 def to_stored(w: Resident) -> QuantWeight:
@@ -35,6 +35,9 @@ def _for_cpu_kernel(w: Resident) -> Resident | None:
     """The weight in tiles, or None where the plain-torch path has to run it."""
     if w.is_tiled:
         return w
+    if w.shares_scales:
+        warn_once("no kernel runs groups that lie across outputs (HQQ's axis=0); using plain torch, which is slow.")
+        return None
     if not w.qweight.is_cpu:
         warn_once(f"there is no kernel for {w.qweight.device.type} devices; using plain torch, which is slow.")
         return None

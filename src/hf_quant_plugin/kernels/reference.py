@@ -23,12 +23,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def to_resident(weight: QuantWeight) -> Resident:
     input_scale = None if weight.input_scale is None else as_bytes(weight.input_scale)
     sizes = (weight.out_features, weight.in_features, weight.bits, weight.group_size)
-    return Resident(weight.qweight, as_bytes(weight.scale), weight.zero_point, input_scale, *sizes)
+    zero_point = weight.zero_point
+    if zero_point is not None and zero_point.is_floating_point():
+        zero_point = as_bytes(zero_point)
+    return Resident(weight.qweight, as_bytes(weight.scale), zero_point, input_scale, *sizes)
 
 
 def to_stored(w: Resident) -> QuantWeight:
     input_scale = None if w.input_scale is None else as_floats(w.input_scale)
-    return QuantWeight(w.qweight, as_floats(w.scale), w.zero_point, input_scale, w.in_features, w.bits, w.group_size)
+    return QuantWeight(w.qweight, as_floats(w.scale), w.zeros(), input_scale, w.in_features, w.bits, w.group_size)
 
 
 def rows(w: Resident, index: Tensor) -> Tensor:

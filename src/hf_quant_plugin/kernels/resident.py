@@ -5,14 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..weight import TENSOR_NAMES
+from ..weight import KERNEL_TENSORS
 
 
 class Resident(NamedTuple):
     """The tensors of a `QuantWeight` in either layout, with what their shapes do not tell.
 
     The tensors say which layout they are in. A 2-D `qweight` is the checkpoint's, and a 4-D one is
-    the CPU kernel's. Scales are held as bytes (see `as_bytes`), or as floats straight from a file.
+    the CPU kernel's. Scales are held as bytes (see `as_bytes`), or as floats straight from a file, and
+    so are float zero points. An `input_order` is not here: the layer applies it.
     """
 
     qweight: Tensor
@@ -29,8 +30,18 @@ class Resident(NamedTuple):
     def is_tiled(self) -> bool:
         return self.qweight.dim() == 4
 
+    @property
+    def shares_scales(self) -> bool:
+        """See `QuantWeight.shares_scales`. Only the plain-torch path runs such a weight."""
+        return not self.is_tiled and self.scale.shape[0] != self.out_features
+
+    def zeros(self) -> Tensor | None:
+        """`zero_point` in its own dtype: uint8 for fixed point, or floats."""
+        zero_point = self.zero_point
+        return as_floats(zero_point) if zero_point is not None and zero_point.dim() > 2 + self.is_tiled else zero_point
+
     def tensors(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in TENSOR_NAMES}
+        return {name: getattr(self, name) for name in KERNEL_TENSORS}
 
 
 def as_bytes(values: Tensor) -> Tensor:
