@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..packing import pack
 from ..weight import QuantWeight, all_finite, in_groups
 from .grid import Grid, fit_grid, round_to_grid
 from .search import search_range
@@ -34,6 +35,11 @@ def rewritten(weight: QuantWeight, values: Tensor, changed: Tensor) -> QuantWeig
     """`values` under the scheme of `weight`. A group with nothing `changed` in it keeps its grid and codes."""
     if not all_finite(values):
         raise ValueError("Cannot write NaN or infinite values to a quantized weight. It is unchanged.")
+    if (order := weight.input_order) is not None:
+        in_order = rewritten(replace(weight, input_order=None), values[:, order], changed[:, order])
+        return replace(in_order, input_order=order)
+    if weight.shares_scales:
+        return _rewritten_across_outputs(weight, values, changed)
     scheme, input_scale = weight.scheme, weight.input_scale
     touched = in_groups(changed, scheme.group_size).any(-1)
     zero = weight.zero()
@@ -45,4 +51,21 @@ def rewritten(weight: QuantWeight, values: Tensor, changed: Tensor) -> QuantWeig
     fresh = fit_grid(values, scheme, fit, input_scale)
     grid = Grid(torch.where(touched, fresh.scale, weight.scale.float()), torch.where(touched, fresh.zero, zero))
     values = torch.where(weight.per_input(touched), values, weight.dequantize())
-    return round_to_grid(values, scheme, grid, input_scale)
+    result = round_to_grid(values, scheme, grid, input_scale)
+    has_floats = weight.zero_point is not None and weight.zero_point.is_floating_point()
+    return replace(result, zero_point=grid.zero) if has_floats else result
+
+
+def _rewritten_across_outputs(weight: QuantWeight, values: Tensor, changed: Tensor) -> QuantWeight:
+    """Makes each group a row of its own, rewrites those, and puts them back."""
+    size = weight.out_features // len(weight.scale)
+    codes, values, changed = (each.reshape(size, -1).T for each in (weight.codes(), values, changed))
+    zero_point = None if weight.zero_point is None else weight.zero_point.reshape(-1, 1)
+    rows = QuantWeight(pack(codes, weight.bits), weight.scale.reshape(-1, 1), zero_point, None, size, weight.bits, size)
+    rows = rewritten(rows, values, changed)
+    return replace(
+        weight,
+        qweight=pack(rows.codes().T.reshape(-1, weight.in_features), weight.bits),
+        scale=rows.scale.view_as(weight.scale),
+        zero_point=None if rows.zero_point is None else rows.zero_point.view_as(weight.scale),
+    )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..kernels import ops
 from ..kernels.resident import Resident
 from ..methods.rewrite import rescaled, rewritten, uniform_factor
-from ..weight import TENSOR_NAMES, QuantWeight, Scheme
+from ..weight import TENSOR_NAMES, QuantWeight, Scheme, in_input_order, in_stored_order
 from .lazy_weight import LazyWeight, model_is_running
 
 ANCHOR = "dtype_anchor"  # see convert.anchor_dtype
@@ -43,8 +43,18 @@ class QuantLayer(nn.Module):
         tensors = (p["qweight"], p["scale"], p["zero_point"], p["input_scale"])
         return Resident(*tensors, q.out_features, q.in_features, q.bits, q.group_size, q.gain)
 
+    @property
+    def order(self) -> Tensor | None:
+        """The weight's `input_order`. A kernel knows nothing of it, and takes `in_stored_order(x, order)`."""
+        return self._parameters.get("input_order")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `resident()` is the whole of the weight, with its groups along the inputs."""
+        return self.order is None and not self.resident().shares_scales
+
     def stored(self) -> QuantWeight:
-        return ops.to_stored(self.resident())
+        return replace(ops.to_stored(self.resident()), input_order=self.order)
 
     @property
     def scheme(self) -> Scheme:
@@ -64,14 +74,15 @@ class QuantLayer(nn.Module):
             )
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        x = in_stored_order(x, self.order)
         return ops.linear(x, self.resident(), bias, self.quant.int8_activations and not self.training)
 
     def look_up(self, index: Tensor) -> Tensor:
-        return ops.rows(self.resident(), index).to(self.quant.dtype)
+        return in_input_order(ops.rows(self.resident(), index), self.order).to(self.quant.dtype)
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values of `.weight`."""
-        dense = ops.dequantize(self.resident(), dtype or self.quant.dtype)
+        dense = in_input_order(ops.dequantize(self.resident(), dtype or self.quant.dtype), self.order)
         return dense.T.contiguous() if self.transposed else dense
 
     def hold(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
