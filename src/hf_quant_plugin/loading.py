@@ -16,8 +16,10 @@ from .formats import native
 from .kernels import ops
 from .methods import DATA_FREE, WITH_INPUT_SCALE
 from .nn.convert import anchor_dtype, can_pack, is_transposed, matrix_shape, quantize_layer
+from .nn.experts import each_matrix, joined, pack_stack
 from .nn.layer import QuantLayer
-from .plan import Site, check_plan, find_sites, plan
+from .plan import Site, check_plan, find_sites, other_matrices, plan, plan_stacks
+from .structure.stacks import Layout, find_stacks, packed_name, possible_stacks
 from .weight import QuantWeight, Scheme, blank_weight
 
 _DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -43,11 +45,17 @@ class Loading:
         index = native.read_index(request.files) if request.state_dict is None else request.state_dict
         self.found = loader.by_model_name(model, index, request.key_mapping)
         tied = loader.tied_names(model)
-        declared = model.state_dict(keep_vars=True)
+        stored_stacks = self._stored_stacks() if pre_quantized else {}
+        declared = {name: t for name, t in model.state_dict(keep_vars=True).items() if name not in stored_stacks}
         checks.check_nothing_missing(model, declared, self.found, tied)
 
         sites = find_sites(model, tied)
         stored = self._stored_layers(sites) if pre_quantized else {}
+        if pre_quantized and not stored and not stored_stacks:
+            raise ValueError(
+                "config.json says that this model is quantized, but its files hold no packed layer. "
+                "If they are dense, remove quantization_config from config.json."
+            )
         self.dense = {  # as declared; copies, since the loader may change the originals
             name: torch.empty_like(tensor, device="meta")
             for name, tensor in declared.items()
@@ -55,15 +63,19 @@ class Loading:
         }
         self._accept_dense_shapes(declared, request.ignore_mismatched_sizes)
 
-        decisions = plan(model, config, sites, self.found)
-        self.reasons = {name: why for site, why in decisions.items() if isinstance(why, str) for name in site}
+        self.stacks = find_stacks(model)
+        decisions = plan(model, config, sites, self.found) | plan_stacks(model, config, self.stacks, tied)
+        self.reasons = other_matrices(model)
+        self.reasons |= {name: why for site, why in decisions.items() if isinstance(why, str) for name in site}
         if pre_quantized:
             self._expect_packed(sites, stored)
+            self._expect_packed_stacks(stored_stacks)
         else:
             check_plan(model, config, decisions)
             schemes = {site: scheme for site, scheme in decisions.items() if isinstance(scheme, Scheme)}
             if needs_data(config):  # the model loads dense, mapped from its files, and is packed afterwards
                 tokenizer = partial(load_tokenizer, config.tokenizer, model, **request.hub_options)
+                schemes = {site: scheme for site, scheme in schemes.items() if site[0] not in self.stacks}
                 with torch.device("cpu"):
                     self.calibration = Calibration(model, config, schemes, tokenizer)
             else:
@@ -73,21 +85,28 @@ class Loading:
 
     def _stored_layers(self, sites: list[Site]) -> dict[str, QuantWeight]:
         """The tensors in the file decide which layers are packed, so later defaults cannot change that."""
-        schemes = possible_schemes(self.config)
         stored = {}
         for name in (name for site in sites for name in site):
             module, weight = self.model.get_submodule(name), self.found.get(f"{name}.weight")
             is_descriptor = weight is not None and not weight.is_floating_point()
             if can_pack(module) and (is_descriptor or f"{name}.qweight" in self.found):
-                stored[name] = native.stored_weight(name, self.found, matrix_shape(module), schemes)
-                if self.config.method in WITH_INPUT_SCALE and stored[name].input_scale is None:
-                    raise ValueError(f"{name}.input_scale is missing from the checkpoint. Is the file whole?")
-        if not stored:
-            raise ValueError(
-                "config.json says that this model is quantized, but its files hold no packed layer. "
-                "If they are dense, remove quantization_config from config.json."
-            )
+                stored[name] = self._stored_weight(name, matrix_shape(module))
         return stored
+
+    def _stored_stacks(self) -> dict[str, tuple[Layout, QuantWeight]]:
+        stored = {}
+        for name, stack in possible_stacks(self.model).items():
+            layer = packed_name(name)
+            if f"{layer}.weight" in self.found or f"{layer}.qweight" in self.found:
+                layout = native.stored_layout(layer, self.found, stack)
+                stored[name] = layout, self._stored_weight(layer, layout.packed_shape, layout.experts)
+        return stored
+
+    def _stored_weight(self, layer: str, shape: tuple[int, int], experts: int | None = None) -> QuantWeight:
+        blank = native.stored_weight(layer, self.found, shape, possible_schemes(self.config), experts)
+        if self.config.method in WITH_INPUT_SCALE and blank.input_scale is None:
+            raise ValueError(f"{layer}.input_scale is missing from the checkpoint. Is the file whole?")
+        return blank
 
     def _accept_dense_shapes(self, declared: dict[str, Tensor], ignore_mismatched_sizes: bool) -> None:
         for name, needed in self.dense.items():
@@ -113,8 +132,19 @@ class Loading:
                 self._add_site(site, owner, stored[owner])
         loader.ignore_unexpected(self.model, (f"{name}.weight" for name in stored))
 
+    def _expect_packed_stacks(self, stored: dict[str, tuple[Layout, QuantWeight]]) -> None:
+        for name, (layout, blank) in stored.items():
+            pack_stack(self.model, name, layout, blank)
+            self.packed_sites.append((packed_name(name),))
+        described = (f"{packed_name(name)}.{each}" for name in stored for each in ("weight", "layout"))
+        loader.ignore_unexpected(self.model, described)
+
     def _expect_dense(self, schemes: dict[Site, Scheme]) -> None:
         for site, scheme in schemes.items():
+            if site[0] in self.stacks:
+                self.pending[site[0]] = scheme
+                self.packed_sites.append((packed_name(site[0]),))
+                continue
             present = [name for name in site if f"{name}.weight" in self.found]
             self.pending.update({f"{name}.weight": scheme for name in present})
             shape = matrix_shape(self.model.get_submodule(present[0]))
@@ -139,13 +169,17 @@ class Loading:
         """Packs one weight as it arrives. Returns what the loader should store in its place."""
         if name not in self.pending:  # it was cut from the same stored tensor as one that is
             return {name: dense}
-        layer = name.removesuffix(".weight")
-        module = self.model.get_submodule(layer)
         if dense.shape != self.dense[name].shape:
             raise checks.wrong_shape(name, dense.shape, self.dense[name].shape)
         checks.check_finite(name, dense)
-        weight = DATA_FREE[self.config.method](dense.T if is_transposed(module) else dense, self.pending[name])
-        quantize_layer(module, weight.to("meta"))
+        method, scheme = DATA_FREE[self.config.method], self.pending[name]
+        if layout := self.stacks.get(name):
+            layer, weight = packed_name(name), joined([method(each, scheme) for each in each_matrix(dense, layout)])
+            pack_stack(self.model, name, layout, weight.to("meta"))
+        else:
+            module = self.model.get_submodule(layer := name.removesuffix(".weight"))
+            weight = method(dense.T if is_transposed(module) else dense, scheme)
+            quantize_layer(module, weight.to("meta"))
         return {f"{layer}.{each}": tensor for each, tensor in weight.tensors().items()}
 
     def finish(self) -> None:

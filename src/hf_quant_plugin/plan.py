@@ -9,6 +9,7 @@ from .compat.loader import fp32_patterns
 from .config import QuantConfig, matches, scheme_for, suggestion
 from .nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from .structure.roles import in_task_head, is_router, vocabulary_layers
+from .structure.stacks import Layout
 from .weight import Scheme
 
 # Below one tile of rows, scales and padding cost more than packing saves.
@@ -34,10 +35,8 @@ def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[
     def decide(site: Site) -> Scheme | str:
         modules = [model.get_submodule(name) for name in site]
         is_vocabulary = any(module in vocabulary for module in modules)
-        if any(matches(name, pattern) for name in site for pattern in config.skip):
-            return "named in skip"
-        if any(matches(name, pattern) for name in site for pattern in keep_fp32):
-            return "the model keeps it in fp32"
+        if reason := _excluded(site, config, keep_fp32):
+            return reason
         if not all(map(can_pack, modules)) or len({matrix_shape(module) for module in modules}) > 1:
             return "its weight is not a plain matrix of its own"
         if is_vocabulary and not config.embedding_bits:
@@ -58,9 +57,48 @@ def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[
     return {site: decide(site) for site in sites}
 
 
+def plan_stacks(
+    model: Any, config: QuantConfig, stacks: Mapping[str, Layout], tied: Mapping[str, list[str]]
+) -> dict[Site, Scheme | str]:
+    """The same for stacks of experts, each under the name of its parameter."""
+    keep_fp32 = fp32_patterns(model)
+
+    def decide(name: str, layout: Layout) -> Scheme | str:
+        if reason := _excluded((name,), config, keep_fp32):
+            return reason
+        if len(tied[name]) > 1:
+            return "experts that several blocks share"
+        if min(layout.rows, layout.in_features) < _NARROWEST:
+            return "too narrow to gain"
+        return scheme_for(config, (name,), False).fitted(layout.in_features)
+
+    return {(name,): decide(name, layout) for name, layout in stacks.items()}
+
+
+def _excluded(site: Site, config: QuantConfig, keep_fp32: Collection[str]) -> str | None:
+    if any(matches(name, pattern) for name in site for pattern in config.skip):
+        return "named in skip"
+    if any(matches(name, pattern) for name in site for pattern in keep_fp32):
+        return "the model keeps it in fp32"
+    return None
+
+
+def other_matrices(model: nn.Module) -> dict[str, str]:
+    """What each matrix that belongs to no linear layer or embedding is, by the name of its parameter."""
+    reasons = {}
+    for holder, module in model.named_modules():
+        for name, parameter in () if isinstance(module, DENSE_KINDS) else module.named_parameters(holder, False):
+            if isinstance(module, nn.modules.conv._ConvNd):
+                reasons[name] = "convolution"
+            elif parameter.dim() == 2 and is_router(model, holder, *parameter.shape):
+                reasons[name] = "router"
+    return reasons
+
+
 def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[Site, Scheme | str]) -> None:
     """Refuses options that would do nothing, as they are nearly always mistakes."""
-    modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    by_name = dict(model.named_modules(remove_duplicate=False))
+    modules = [*by_name, *(name for site in decisions for name in site)]
     packed = [name for site, decision in decisions.items() if isinstance(decision, Scheme) for name in site]
     for pattern in _unmatched(config.skip, modules):
         raise ValueError(f"skip has {pattern!r}, which matches no module of this model.{_nearest(pattern, modules)}")
@@ -74,7 +112,7 @@ def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[Site, S
         raise ValueError(
             f"overrides has {pattern!r}, which matches no quantized layer.{why or _nearest(pattern, packed)}"
         )
-    if config.embedding_bits and not vocabulary_layers(model) & {model.get_submodule(name) for name in packed}:
+    if config.embedding_bits and not vocabulary_layers(model) & set(map(by_name.get, packed)):
         raise ValueError("embedding_bits is set, but this model has no embedding or head to quantize. Leave it out.")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..structure.stacks import packed_name, possible_stacks
 from ..weight import TENSOR_NAMES
 
 # transformers 5 loads through "conversions": renamings, and ops that split or merge tensors.
@@ -68,6 +69,7 @@ def by_model_name(model: Any, index: Mapping[str, Tensor], key_mapping: Any) -> 
     """A checkpoint's tensors under the names that the loader will give them. The value is None where it
     will split or merge them first, as the shape in the file then says nothing."""
     names = set(model.state_dict())
+    names |= {f"{packed_name(name)}.{each}" for name in possible_stacks(model) for each in ("weight", "layout")}
     names |= {name[: -len("weight")] + packed for name in names if name.endswith(".weight") for packed in TENSOR_NAMES}
     if not HAS_CONVERSIONS:
         prefix = model.base_model_prefix

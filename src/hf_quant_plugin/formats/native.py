@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from ..structure.stacks import Layout
 from ..weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
 
 
@@ -47,8 +48,26 @@ def declared_quantization(files: Sequence[str]) -> str | None:
     return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
 
+def stored_layout(layer: str, index: Mapping[str, Tensor | None], stack: Tensor) -> Layout:
+    """How the checkpoint's `layer` holds the model's `stack` of experts."""
+    found = index.get(f"{layer}.layout")
+    if found is None or found.shape != (4,) or found.dtype != torch.int32:
+        raise ValueError(f"{layer}.layout is missing or is not the int32 [4] that describes packed experts.")
+    layout = Layout.of(stack, bool(found[3]))
+    if found.tolist() != list(layout):
+        raise ValueError(
+            f"{layer} holds {found[:3].tolist()} experts, rows and inputs; the model needs {list(layout[:3])}. "
+            "Are the sizes in config.json right?"
+        )
+    return layout
+
+
 def stored_weight(
-    layer: str, index: Mapping[str, Tensor | None], shape: tuple[int, int], schemes: Collection[Scheme]
+    layer: str,
+    index: Mapping[str, Tensor | None],
+    shape: tuple[int, int],
+    schemes: Collection[Scheme],
+    experts: int | None = None,
 ) -> QuantWeight:
     """A blank for the packed weight that the checkpoint holds for `layer`, once all of its sizes agree:
     with each other, with the model's `[out, in]`, and with one of the config's `schemes`."""
@@ -72,5 +91,7 @@ def stored_weight(
     tensors = {name: tensor for name in TENSOR_NAMES if (tensor := index.get(prefix + name)) is not None}
     scheme = next((scheme for scheme in fitting if scheme.symmetric != ("zero_point" in tensors)), fitting[0])
     blank = blank_weight(out_features, in_features, scheme, has_input_scale="input_scale" in tensors)
+    if experts and blank.input_scale is not None:
+        blank = replace(blank, input_scale=blank.input_scale.new_empty(experts, in_features))
     blank.check_replacement(tensors, prefix)
     return replace(blank, scale=blank.scale.to(tensors["scale"].dtype))

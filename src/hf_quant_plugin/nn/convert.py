@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..weight import TENSOR_NAMES, QuantWeight
+from .experts import dequantize_stacks
 from .layer import ANCHOR, QuantLayer, QuantState
 
 
@@ -106,8 +107,9 @@ def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
     layers: list[Any] = [module for module in model.modules() if isinstance(module, QuantLayer)]
     if any(layer.resident().qweight.is_meta for layer in layers):
         raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
+    dequantize_stacks(model, dtype)
     weights: dict[int, nn.Parameter] = {}
-    for layer in layers:
+    for layer in (layer for layer in layers if isinstance(layer, DENSE_KINDS)):
         if id(layer.quant) not in weights:
             weights[id(layer.quant)] = nn.Parameter(layer.dense(dtype))
         weight = weights[id(layer.quant)]

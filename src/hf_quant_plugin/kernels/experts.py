@@ -1,0 +1,107 @@
+"""The product with a stack of experts: one weight of `[experts * height, in]`, of which each row of the input
+meets one part. Its `input_scale` is `[experts, in]`."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .resident import Resident, as_floats
+
+_CALL = f"Tensor index, int height, {ops._WEIGHT}"
+
+
+def one_expert(w: Resident, expert: int, height: int) -> Resident:
+    """A view, in either layout."""
+    size = height // 8 if w.is_tiled else height
+    part = slice(expert * size, (expert + 1) * size)
+    zero_point = None if w.zero_point is None else w.zero_point[part]
+    input_scale = None if w.input_scale is None else w.input_scale[expert]
+    return Resident(w.qweight[part], w.scale[part], zero_point, input_scale, height, *w[5:])
+
+
+def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Calls `product` once for each expert in `index`, on the rows of `x` that chose it."""
+    chosen = index.tolist()
+    if (lowest := min(chosen)) < 0 or max(chosen) >= experts:
+        raise IndexError(f"Expert {lowest if lowest < 0 else max(chosen)} was chosen, and there are {experts}.")
+    runs = [(expert, len(list(run))) for expert, run in groupby(chosen)]
+    if len(runs) > len(set(chosen)):
+        index, order = index.sort(stable=True)
+        return by_expert(x[order], index, experts, product)[order.argsort()]
+    parts = x.split([size for _, size in runs])
+    return torch.cat([product(part, expert) for part, (expert, _) in zip(parts, runs, strict=True)])
+
+
+def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
+    if not len(x):
+        return x.new_empty((0, height))
+    if x.is_cpu:
+        return by_expert(
+            x, index, w.out_features // height, lambda part, e: ops._linear(part, one_expert(w, e, height), None, int8)
+        )
+    if w.input_scale is not None:
+        x = (x * as_floats(w.input_scale)[index]).to(x.dtype)
+    return ops.gpu_expert_linear(x, w._replace(input_scale=None), index, height)
+
+
+@torch.library.custom_op(
+    "hf_quant_plugin::expert_linear", mutates_args=(), schema=f"(Tensor x, bool int8, {_CALL}) -> Tensor"
+)
+def _linear_op(x: Tensor, int8: bool, index: Tensor, height: int, *weight: Any) -> Tensor:
+    return _linear(x, index, height, Resident(*weight), int8)
+
+
+@torch.library.custom_op(
+    "hf_quant_plugin::expert_input_grad", mutates_args=(), schema=f"(Tensor grad, {_CALL}) -> Tensor"
+)
+def _input_grad_op(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
+    w = Resident(*weight)
+    if not len(grad):
+        return grad.new_empty((0, w.in_features))
+    return by_expert(
+        grad, index, w.out_features // height, lambda part, e: ops._input_grad_op(part, *one_expert(w, e, height))
+    )
+
+
+@_linear_op.register_fake
+def _linear_shape(x: Tensor, int8: bool, index: Tensor, height: int, *weight: Any) -> Tensor:
+    return x.new_empty((x.shape[0], height))
+
+
+@_input_grad_op.register_fake
+def _input_grad_shape(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
+    return grad.new_empty((grad.shape[0], Resident(*weight).in_features))
+
+
+def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[2], *inputs[4:8])
+    ctx.height, ctx.sizes = inputs[3], inputs[8:]
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    index, *tensors = ctx.saved_tensors
+    call = (index, ctx.height, *tensors, *ctx.sizes)
+    return _input_grad_op(grad, *call), None, *(None for _ in call)
+
+
+_linear_op.register_autograd(_linear_backward, setup_context=_keep_packed_weight)
+
+
+def expert_linear(x: Tensor, w: Resident, index: Tensor, height: int, int8: bool) -> Tensor:
+    """`[n, height]`: row `i` is `x[i]` times the matrix of expert `index[i]`. No other expert is read."""
+    if x.shape != (*index.shape, w.in_features) or not x.is_floating_point():
+        raise ValueError(
+            f"The input is {x.dtype} {list(x.shape)}; these experts take floats {[*index.shape, w.in_features]}."
+        )
+    device = "cpu" if x.is_cpu else x.device.type
+    if not x.is_meta and torch.is_autocast_enabled(device):
+        x = x.to(torch.get_autocast_dtype(device))
+    if torch.is_grad_enabled() and x.requires_grad:
+        return _linear_op(x, False, index, height, *w)
+    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch._C._get_tracing_state():
+        return _linear_op(x, int8, index, height, *w)
+    return _linear(x, index, height, w, int8)

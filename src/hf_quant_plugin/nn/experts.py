@@ -1,0 +1,143 @@
+"""A packed stack of experts, and how it takes the place of a 3-D parameter."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ..compat.experts import use_batched_products, use_own_products
+from ..kernels import ops
+from ..kernels.experts import expert_linear, one_expert
+from ..structure.stacks import Layout, packed_name
+from ..weight import QuantWeight
+from .layer import QuantLayer, QuantState
+from .stack_view import StackView
+
+
+class QuantExperts(QuantLayer):
+    """Holds `[experts * height, in]` as one weight, whose `input_scale` is `[experts, in]`."""
+
+    def __init__(self, layout: Layout, weight: QuantWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layout, self.bias = layout, None
+        self.quant = QuantState(*layout.packed_shape, weight.bits, weight.group_size, dtype)
+        self.hold(weight.tensors())
+
+    def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        """`[n, in]`, and the expert of each row -> `[n, rows]`."""
+        rows, height = self.layout.rows, self.layout.height
+        y = expert_linear(x, self.resident(), index, height, self.quant.int8_activations and not self.training)
+        return y if rows == height else y[:, :rows].contiguous()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.quant.dtype
+
+    @property
+    def is_loading(self) -> bool:
+        return self.quant.loading
+
+    def expert(self, number: int) -> QuantWeight:
+        """One expert's `[rows, in]`, in a checkpoint's layout."""
+        return ops.to_stored(one_expert(self.resident(), number, self.layout.height)).rows(slice(self.layout.rows))
+
+    def matrices(self, index: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """`[*index.shape, rows, in]`, or all the experts'."""
+        w, (experts, rows, columns, _) = self.resident(), self.layout
+        if w.qweight.is_meta:
+            raise RuntimeError("These packed experts are offloaded, so their values cannot be read. Name them in skip.")
+        index = torch.arange(experts) if index is None else index
+        dense = w.qweight.new_empty((index.numel(), rows, columns), dtype=dtype or self.dtype)
+        for matrix, number in zip(dense, index.flatten().tolist(), strict=True):
+            matrix.copy_(ops.dequantize(one_expert(w, range(experts)[number], self.layout.height), dense.dtype)[:rows])
+        return dense.view(*index.shape, rows, columns)
+
+    def dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        return pad(self.matrices(dtype=dtype), (0, 0, 0, self.layout.height - self.layout.rows)).flatten(0, 1)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return nn.functional.linear(x, self.dense(x.dtype), bias)
+
+    def write(self, values: Tensor) -> None:
+        if not self.is_loading:
+            raise RuntimeError("Packed experts cannot be written to. Call model.dequantize() first.")
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self.is_loading:
+            destination[prefix + "layout"] = torch.tensor(self.layout, dtype=torch.int32, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        found = state_dict.pop(prefix + "layout", None)
+        if found is not None and not found.is_meta and found.tolist() != list(self.layout):
+            args[-1].append(f"{prefix}layout is {found.tolist()}; these experts have {[*map(int, self.layout)]}.")
+            return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        q, (experts, rows, columns, _) = self.quant, self.layout
+        return f"{experts} x {rows} x {columns}, bits={q.bits}, group_size={q.group_size}"
+
+
+def joined(weights: Sequence[QuantWeight]) -> QuantWeight:
+    """One weight for each expert -> the weight of their stack."""
+    first = weights[0]
+    if len({(w.scheme, w.out_features, w.in_features) for w in weights}) > 1:
+        raise ValueError("The experts of one stack must have the same shape, bits, group size and symmetry.")
+    if any(w.input_order is not None or w.shares_scales for w in weights):
+        raise ValueError("Experts with an activation order, or with groups along their outputs, cannot be stacked.")
+    short = -first.out_features % 8
+    fields: dict[str, Any] = {
+        name: torch.cat([pad(getattr(w, name), (0, 0, 0, short)) for w in weights])
+        for name in ("qweight", "scale", "zero_point")
+        if getattr(first, name) is not None
+    }
+    if any(w.input_scale is not None for w in weights):
+        ones = torch.ones(first.in_features, dtype=torch.float32, device=first.qweight.device)
+        fields["input_scale"] = torch.stack([ones if w.input_scale is None else w.input_scale for w in weights])
+    return replace(first, **fields)
+
+
+def each_matrix(stack: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    """Views of a dense stack, as `[rows, in]`."""
+    return (stack.mT if layout.transposed else stack).unbind()
+
+
+def replace_stack(model: nn.Module, name: str, layer: Any) -> None:
+    """Puts `layer` beside the stack called `name`, and a view of it in the stack's place."""
+    path, _, leaf = name.rpartition(".")
+    holder = model.get_submodule(path)
+    holder._parameters.pop(leaf, None)
+    holder.add_module(packed_name(leaf), layer.train(holder.training))
+    vars(holder)[leaf] = StackView(layer, layer.layout.transposed)
+    use_batched_products(holder)
+
+
+def pack_stack(model: nn.Module, name: str, layout: Layout, weight: QuantWeight) -> QuantExperts:
+    """`quantize_layer`, for the stack called `name`."""
+    path, _, leaf = name.rpartition(".")
+    layer = QuantExperts(layout, weight, getattr(model.get_submodule(path), leaf).dtype)
+    replace_stack(model, name, layer)
+    return layer
+
+
+def stack_views(model: nn.Module) -> Iterator[tuple[nn.Module, str, StackView]]:
+    """Each view, with its holder and its name there."""
+    for holder in list(model.modules()):
+        yield from [(holder, leaf, view) for leaf, view in vars(holder).items() if isinstance(view, StackView)]
+
+
+def restore_stack(holder: nn.Module, leaf: str, stack: nn.Parameter) -> None:
+    """The inverse of `replace_stack`."""
+    del vars(holder)[leaf], holder._modules[packed_name(leaf)]
+    holder._parameters[leaf] = stack
+    use_own_products(holder)
+
+
+def dequantize_stacks(model: nn.Module, dtype: torch.dtype | None) -> None:
+    for holder, leaf, view in stack_views(model):
+        dense = view.layer.matrices(dtype=dtype)
+        restore_stack(holder, leaf, nn.Parameter(dense.mT.contiguous() if view.transposed else dense))
