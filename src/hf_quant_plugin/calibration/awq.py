@@ -35,6 +35,8 @@ def search_block(visit: Visit, shared: Collection[nn.Module]) -> tuple[Stream, A
     groups = [group for group in input_groups(visit.probe, linear) if any(layer in visit.schemes for layer in group)]
     hessians = {group[0]: Hessian(matrix_shape(group[0])[1], visit.replay.device) for group in groups}
     following = visit.dense_pass(hessians, lambda layer, _, x: hessians[layer].add(x))
+    for each in hessians.values():
+        each.add_other_ranks()
     groups = [group for group in groups if hessians[group[0]].tokens]
 
     finder, results = FoldFinder(visit.block, visit.probe, shared), AwqResults()

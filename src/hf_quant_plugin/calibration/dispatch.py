@@ -1,5 +1,6 @@
 """Places a model where `device_map` asked, after calibration has had it on the CPU."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,4 +26,6 @@ def place(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> 
         if isinstance(layer, QuantLayer) and f"{name}.".startswith(leaving):
             # accelerate moves tensors behind the layer's back, and takes offloaded ones from the state dict.
             layer.swap_data(layer.stored().tensors())
+    if offload_folder is not None:  # accelerate would take the weights that an earlier model left there for ours
+        Path(offload_folder, "index.json").unlink(missing_ok=True)
     dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=model._skip_keys_device_placement)

@@ -14,6 +14,7 @@ from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer
 from ..structure.nested import leaves, map_leaves
 from ..weight import per_input, sum_groups
+from . import ranks
 from .data import Inputs
 from .placement import for_compute
 from .store import Store, Stored
@@ -96,10 +97,10 @@ def distil(
 
     best = None
     with multiplying_with({layer: partial(_product, layer, gain) for layer, gain in gains.items()}):
-        least = sum(loss(batch).item() for batch in held_out)
+        least = ranks.total(sum(loss(batch).item() for batch in held_out))
         checks = descend([(list(gains.values()), _GAIN_RATE)], loss, training, steps, str(seed))
         for check in tqdm(checks, total=steps, desc="Distilling scales"):
-            if check and (found := sum(loss(batch).item() for batch in held_out)) < least:
+            if check and (found := ranks.total(sum(loss(batch).item() for batch in held_out))) < least:
                 least, best = found, {layer: gain.detach().exp() for layer, gain in gains.items()}
     for layer, gain in (best or {}).items():
         weight = layer.stored()

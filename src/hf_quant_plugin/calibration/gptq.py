@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
 from ..structure.blocks import input_groups, watching_inputs
+from . import ranks
 from .replay import Stream
 from .store import Stored
 from .visit import Hessian, Visit, as_rows, install, matrix
@@ -87,6 +88,8 @@ def _collect(
 
 
 def _solve(visit: Visit, statistics: _Statistics) -> Iterator[tuple[nn.Module, Rounding]]:
+    statistics.hessian.add_other_ranks()
+    ranks.add_up([statistics.cross])
     if not statistics.hessian.tokens:
         return
     layers, drifts, hessian = statistics.layers, statistics.drifts(), statistics.hessian.matrix()

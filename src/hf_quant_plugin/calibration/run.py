@@ -23,7 +23,7 @@ from ..structure.blocks import candidate_blocks
 from ..structure.nested import leaves
 from ..structure.roles import sharing_a_weight, vocabulary_layers
 from ..weight import Scheme
-from . import awq, sensitivity
+from . import awq, ranks, sensitivity
 from .data import Inputs, into_batches, read_samples
 from .distillation import distil, teacher_targets
 from .gptq import gptq_block
@@ -57,6 +57,9 @@ class Calibration:
         if self.results is not None:
             awq.check_results(self.results, model, {} if config.scale_only else self.schemes)
         self.samples = self._read_samples(cache(tokenizer))
+        self.together = ranks.meet(
+            f"{type(model).__name__} {model.name_or_path} {config.to_dict()} {config.scale_only}"
+        )
         if config.method == "tuned" and (len(self.samples) if self.samples else config.calibration_samples) < 2:
             raise ValueError("method='tuned' needs at least 2 samples, as it checks itself on some that it holds out.")
         if config.target_bits is not None:
@@ -83,7 +86,14 @@ class Calibration:
 
     def run(self) -> None:
         config = self.config
-        self.work = None if config.work_dir is None else WorkDir(Path(config.work_dir), self._settings())
+        with ranks.working(self.together):
+            ranks.check_same(self._data_digest(), "their calibration data")
+            folder = None if config.work_dir is None else ranks.own_folder(Path(config.work_dir))
+            self.work = None if folder is None else WorkDir(folder, self._settings())
+            self._run_in_isolation()
+            ranks.make_equal(self.model)
+
+    def _run_in_isolation(self) -> None:
         with (
             torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             torch.inference_mode(False),
@@ -108,14 +118,17 @@ class Calibration:
             layer.store(rescaled(layer.stored(), 1 / gain))
             layer.quant.gain = gain
 
+    def _data_digest(self) -> str:
+        data = ((str(i), tensor) for i, sample in enumerate(self.samples or ()) for tensor in leaves(sample))
+        return digest(data) if self.samples else "self"
+
     def _settings(self) -> dict[str, Any]:
         config = self.config
-        data = ((str(i), tensor) for i, sample in enumerate(self.samples or ()) for tensor in leaves(sample))
         return {
             **config.to_dict(),
             "scale_only": config.scale_only,
             "awq_results": config.awq_results and str(config.awq_results),
-            "calibration": digest(data) if self.samples else "self",
+            "calibration": self._data_digest(),
             "model": digest(self.model.state_dict().items()),
             "device": self.device.type,
         }
@@ -126,7 +139,7 @@ class Calibration:
         stand_in = cache(lambda: make_stand_in(self.model, self.device))
         if samples is None:
             count = _SAMPLES_FOR_SENSITIVITY if config.calibration is None else config.calibration_samples
-            samples = write_samples(stand_in(), count, self.length, config.seed)
+            samples = ranks.of_first(write_samples(stand_in(), count, self.length, config.seed))
         tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _GPU_BATCH_TOKENS
         batches = into_batches(samples, self.model, min(tokens, self.length * max(1, len(samples) // 8)))
         if config.target_bits is not None and self.free:
@@ -135,7 +148,8 @@ class Calibration:
             widths = sensitivity.choose_bits(
                 self.model, stand_in(), free, batches, self.budget, with_scale, self.device
             )
-            self.schemes |= {name: replace(free[name], bits=bits) for name, bits in widths.items()}
+            self.schemes |= {name: replace(free[name], bits=bits) for name, bits in ranks.of_first(widths).items()}
+        batches = batches if config.method in DATA_FREE else ranks.share(batches)
         if config.method == "tuned":
             for layer in stand_in().modules():
                 if isinstance(layer, QuantLayer):
@@ -147,6 +161,7 @@ class Calibration:
         """Gives the factor of each weight that the model rescaled by itself on its first pass."""
         before = {layer: _some_rows(layer) for layer in layers}
         replay = Replay(self.model, candidate_blocks(self.model, layers), batches, self.store, self.device)
+        ranks.check_same(replay.steps, "the blocks that their samples reach")
         factors = {layer: uniform_factor(rows, _some_rows(layer)) for layer, rows in before.items()}
         gains = {layer: factor for layer, factor in factors.items() if factor is not None and factor != 1}
         if gains and self.config.scale_only:

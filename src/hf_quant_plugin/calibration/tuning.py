@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..methods.grid import Rounding
 from ..methods.tuned import Learnable
 from ..structure.nested import leaves
+from . import ranks
 from .replay import Output, Stream
 from .visit import Visit, install
 
@@ -45,6 +46,7 @@ def descend(
         with torch.enable_grad():
             if (value := loss(queue.pop())).isfinite() and value.requires_grad:
                 value.backward()
+        ranks.add_up_gradients(p for group in optimiser.param_groups for p in group["params"])
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
@@ -69,8 +71,8 @@ def _product(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:
 
 def tune_block(visit: Visit, start: dict[nn.Module, Rounding], target: Stream, steps: int, seed: int) -> None:
     """Replaces the packed layers only if that lowers the loss on samples that it did not learn from."""
-    training, held_out = split(visit.batches)
-    if not start or not held_out:
+    training, held_out = split(visit.replay.batches_of(visit.step))
+    if not ranks.on_all(bool(start and held_out)):
         return
     weights = {layer: Learnable(rounding) for layer, rounding in start.items()}
 
@@ -86,11 +88,11 @@ def tune_block(visit: Visit, start: dict[nn.Module, Rounding], target: Stream, s
     ]
     best = None
     with multiplying_with({layer: partial(_product, weight) for layer, weight in weights.items()}):
-        least = sum(loss(batch).item() for batch in held_out)
+        least = ranks.total(sum(loss(batch).item() for batch in held_out))
         for check in descend(rates, loss, training, steps, f"{seed} {visit.step}"):
             for weight in weights.values():
                 weight.keep_in_range()
-            if check and (found := sum(loss(batch).item() for batch in held_out)) < least:
+            if check and (found := ranks.total(sum(loss(batch).item() for batch in held_out))) < least:
                 least, best = found, {layer: weight.rounding().packed() for layer, weight in weights.items()}
     for layer, packed in (best or {}).items():
         install(layer, packed)

@@ -12,6 +12,7 @@ from ..kernels import ops
 from ..nn.convert import is_transposed, quantize_layer
 from ..structure.blocks import watching_inputs
 from ..weight import QuantWeight, Scheme
+from . import ranks
 from .replay import Replay, Step, Stream
 
 _SYMMETRIC_PART = 512
@@ -33,10 +34,11 @@ class Visit:
 
     @cached_property
     def batches(self) -> list[int]:
-        return self.replay.batches_of(self.step)
+        """Those that count towards this rank's statistics."""
+        return [batch for batch in self.replay.batches_of(self.step) if ranks.counts(batch)]
 
     def probe(self) -> Any:
-        return self.replay.run(self.step, self.dense, self.batches[0])
+        return self.replay.run(self.step, self.dense, self.replay.batches_of(self.step)[0])
 
     def dense_pass(
         self, layers: Iterable[nn.Module] = (), take: Callable[[nn.Module, int, Tensor], None] | None = None
@@ -47,7 +49,8 @@ class Visit:
         def hand_over(batch: int) -> None:
             while seen and take:
                 layer, calls = seen.popitem()
-                take(layer, batch, torch.cat(calls))
+                if ranks.counts(batch):
+                    take(layer, batch, torch.cat(calls))
 
         with watching_inputs(layers, lambda layer, x: seen.setdefault(layer, []).append(as_rows(x))):
             return self.replay.advance(self.step, self.dense, check=True, after=hand_over)
@@ -80,6 +83,10 @@ class Hessian:
         for start in range(0, x.shape[1], _SYMMETRIC_PART):  # it is symmetric, so half of it will do
             end = start + _SYMMETRIC_PART
             self.upper[start:end, start:].addmm_(x[:, start:end].T, x[:, start:])
+
+    def add_other_ranks(self) -> None:
+        ranks.add_up([self.upper])
+        self.tokens = ranks.total(self.tokens)
 
     def matrix(self) -> Tensor:
         for start in range(0, len(self.upper), _SYMMETRIC_PART):

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ..weight import TENSOR_NAMES, QuantWeight
+from ..weight import KERNEL_TENSORS, QuantWeight
+from . import ranks
 
 _VERSION = 1
 
@@ -50,7 +51,8 @@ class WorkDir:
         partial.replace(self.path / name)
 
     def find(self, name: str) -> Path | None:
-        return path if (path := self.path / name).exists() else None
+        path = self.path / name
+        return path if ranks.on_all(path.exists()) else None  # a kill may have come between two ranks' writes
 
 
 def weights_to_bytes(weights: Mapping[str, QuantWeight]) -> bytes:
@@ -62,5 +64,5 @@ def weights_to_bytes(weights: Mapping[str, QuantWeight]) -> bytes:
 def read_weights(path: Path) -> dict[str, QuantWeight]:
     tensors: dict[str, Any] = {name: tensor.clone() for name, tensor in load_file(path).items()}
     names = [key.removesuffix(".sizes") for key in tensors if key.endswith(".sizes")]
-    fields: dict[str, list[Any]] = {name: [tensors.get(f"{name}.{each}") for each in TENSOR_NAMES] for name in names}
+    fields: dict[str, list[Any]] = {name: [tensors.get(f"{name}.{each}") for each in KERNEL_TENSORS] for name in names}
     return {name: QuantWeight(*fields[name], *tensors[f"{name}.sizes"].tolist()) for name in names}

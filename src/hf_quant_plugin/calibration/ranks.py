@@ -1,0 +1,135 @@
+"""Splits a calibration's samples over the ranks of torch.distributed, and adds up what they measure.
+
+In a process that calibrates alone, every function here gives back what it was handed.
+"""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..log import warn_once
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 60.0
+_meetings: Counter[str] = Counter()
+_together: ContextVar[bool] = ContextVar("together", default=False)
+_split: ContextVar[bool] = ContextVar("split", default=False)
+
+
+def meet(job: str) -> bool:
+    """Whether every rank has come with the same job. A collective would hang where only one of them loads the
+    model, so they meet in the process group's store, and the first to write a verdict there decides for all."""
+    if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    _meetings[job] += 1
+    key = f"hf_quant_plugin/{hashlib.sha256(job.encode()).hexdigest()}/{_meetings[job]}"
+    store = dist.distributed_c10d._get_default_store()
+    everyone = store.add(f"{key}/count", 1) == dist.get_world_size()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not everyone and not store.check([key]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    if store.compare_set(key, "", "together" if everyone else "alone") == b"together":
+        return True
+    warn_once(
+        f"not every rank began this calibration within {PATIENCE_SECONDS:.0f} s, so this one runs all of it. "
+        "To split the samples, load the same model with the same QuantConfig on every rank."
+    )
+    return False
+
+
+@contextmanager
+def working(together: bool) -> Iterator[None]:
+    tokens = _together.set(together), _split.set(False)
+    try:
+        yield
+    finally:
+        _together.reset(tokens[0])
+        _split.reset(tokens[1])
+
+
+def _of_every_rank(value: T) -> list[T]:
+    if not _together.get():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def check_same(value: Any, what: str) -> None:
+    if any(other != value for other in _of_every_rank(value)):
+        raise ValueError(
+            f"The ranks differ in {what}. Pass all of the calibration data, in the same order, on every rank; "
+            "it is split for you. Or calibrate before torch.distributed is initialised."
+        )
+
+
+def of_first(value: T) -> T:
+    """Rank 0's `value`, for what each rank worked out by itself but all must share exactly."""
+    if not _together.get():
+        return value
+    box = [value]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def on_all(condition: bool) -> bool:
+    return all(_of_every_rank(condition))
+
+
+def own_folder(folder: Path) -> Path:
+    return folder / f"rank-{dist.get_rank()}-of-{dist.get_world_size()}" if _together.get() else folder
+
+
+def share(batches: list[T]) -> list[T]:
+    """This rank's batches. All keep the first, so that they probe the model alike; only rank 0 counts it."""
+    if not _together.get():
+        return batches
+    if len(batches) <= dist.get_world_size():
+        warn_once("there are too few calibration samples to split over the ranks, so each one runs them all.")
+        return batches
+    _split.set(True)
+    return batches[:1] + batches[1 + dist.get_rank() :: dist.get_world_size()]
+
+
+def counts(batch: int) -> bool:
+    """Whether this rank's `batch`-th batch belongs in its statistics."""
+    return batch > 0 or not _split.get() or dist.get_rank() == 0
+
+
+def add_up(tensors: Iterable[Tensor]) -> None:
+    """Sums each tensor over the ranks, in place."""
+    for tensor in tensors if _split.get() else ():
+        dist.all_reduce(tensor)
+
+
+def total(number: Any) -> Any:
+    return sum(_of_every_rank(number)) if _split.get() else number
+
+
+def add_up_gradients(parameters: Iterable[Tensor]) -> None:
+    """Adam takes no notice of their scale, so they need no averaging."""
+    for parameter in parameters if _split.get() else ():
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        dist.all_reduce(parameter.grad)
+
+
+def make_equal(model: nn.Module) -> None:
+    """Gives every rank the parameters of rank 0. They solve the same sums, but unlike hardware may round apart."""
+    if not _together.get():
+        return
+    parameters = list(model.parameters())
+    digests = [hashlib.sha256(p.detach().reshape(-1).view(torch.uint8).numpy().data).digest() for p in parameters]
+    for parameter, *versions in zip(parameters, *_of_every_rank(digests), strict=True):
+        if len(set(versions)) > 1:
+            parameter.data = of_first(parameter.data)
