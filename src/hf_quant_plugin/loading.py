@@ -20,7 +20,7 @@ from .nn.experts import each_matrix, joined, pack_stack
 from .nn.layer import QuantLayer
 from .plan import Site, check_plan, find_sites, other_matrices, plan, plan_stacks
 from .structure.stacks import Layout, find_stacks, packed_name, possible_stacks
-from .weight import QuantWeight, Scheme, blank_weight
+from .weight import QuantWeight, Scheme, blank_weight, check_order
 
 _DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -227,8 +227,9 @@ class Loading:
             owners.append((layer, weight))
             for each, tensor in weight.tensors().items():
                 checks.check_finite(f"{name}.{each}", tensor)
+            check_order(weight.input_order, f"{name}.")
             # An offloaded layer keeps the file's layout, which is what its hook will put back in.
-            layer.hold(weight.tensors() if weight.qweight.is_meta else ops.to_resident(weight).tensors())
+            layer.hold({**weight.tensors(), **({} if weight.qweight.is_meta else ops.to_resident(weight).tensors())})
             layer.quant.loading = False
         for name in site:
             if name in self.aliases:

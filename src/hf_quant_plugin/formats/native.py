@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -91,7 +92,14 @@ def stored_weight(
     tensors = {name: tensor for name in TENSOR_NAMES if (tensor := index.get(prefix + name)) is not None}
     scheme = next((scheme for scheme in fitting if scheme.symmetric != ("zero_point" in tensors)), fitting[0])
     blank = blank_weight(out_features, in_features, scheme, has_input_scale="input_scale" in tensors)
-    if experts and blank.input_scale is not None:
-        blank = replace(blank, input_scale=blank.input_scale.new_empty(experts, in_features))
+    if experts is None:
+        return blank.shaped_like(tensors, prefix)
+    by_expert: dict[str, Any] = {
+        name: blank.qweight.new_empty((experts, in_features), dtype=dtype)
+        for name, dtype in (("input_scale", torch.float32), ("input_order", torch.int32))
+        if name in tensors
+    }
+    blank = replace(blank, **by_expert)
     blank.check_replacement(tensors, prefix)
-    return replace(blank, scale=blank.scale.to(tensors["scale"].dtype))
+    cast: dict[str, Any] = {name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()}
+    return replace(blank, **cast)

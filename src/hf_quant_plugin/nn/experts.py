@@ -12,13 +12,13 @@ from ..compat.experts import use_batched_products, use_own_products
 from ..kernels import ops
 from ..kernels.experts import expert_linear, one_expert
 from ..structure.stacks import Layout, packed_name
-from ..weight import QuantWeight
+from ..weight import QuantWeight, in_input_order
 from .layer import QuantLayer, QuantState
 from .stack_view import StackView
 
 
 class QuantExperts(QuantLayer):
-    """Holds `[experts * height, in]` as one weight, whose `input_scale` is `[experts, in]`."""
+    """Holds `[experts * height, in]` as one weight, whose `input_scale` and `input_order` are `[experts, in]`."""
 
     def __init__(self, layout: Layout, weight: QuantWeight, dtype: torch.dtype) -> None:
         super().__init__()
@@ -29,6 +29,8 @@ class QuantExperts(QuantLayer):
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         """`[n, in]`, and the expert of each row -> `[n, rows]`."""
         rows, height = self.layout.rows, self.layout.height
+        if (order := self._parameters.get("input_order")) is not None:
+            x = x.gather(1, order[index].long())
         y = expert_linear(x, self.resident(), index, height, self.quant.int8_activations and not self.training)
         return y if rows == height else y[:, :rows].contiguous()
 
@@ -42,7 +44,11 @@ class QuantExperts(QuantLayer):
 
     def expert(self, number: int) -> QuantWeight:
         """One expert's `[rows, in]`, in a checkpoint's layout."""
-        return ops.to_stored(one_expert(self.resident(), number, self.layout.height)).rows(slice(self.layout.rows))
+        weight = ops.to_stored(one_expert(self.resident(), number, self.layout.height)).rows(slice(self.layout.rows))
+        return replace(weight, input_order=self._order_of(number))
+
+    def _order_of(self, number: int) -> Tensor | None:
+        return None if (order := self._parameters.get("input_order")) is None else order[number]
 
     def matrices(self, index: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """`[*index.shape, rows, in]`, or all the experts'."""
@@ -52,7 +58,8 @@ class QuantExperts(QuantLayer):
         index = torch.arange(experts) if index is None else index
         dense = w.qweight.new_empty((index.numel(), rows, columns), dtype=dtype or self.dtype)
         for matrix, number in zip(dense, index.flatten().tolist(), strict=True):
-            matrix.copy_(ops.dequantize(one_expert(w, range(experts)[number], self.layout.height), dense.dtype)[:rows])
+            values = ops.dequantize(one_expert(w, range(experts)[number], self.layout.height), dense.dtype)
+            matrix.copy_(in_input_order(values[:rows], self._order_of(number)))
         return dense.view(*index.shape, rows, columns)
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -87,17 +94,19 @@ def joined(weights: Sequence[QuantWeight]) -> QuantWeight:
     first = weights[0]
     if len({(w.scheme, w.out_features, w.in_features) for w in weights}) > 1:
         raise ValueError("The experts of one stack must have the same shape, bits, group size and symmetry.")
-    if any(w.input_order is not None or w.shares_scales for w in weights):
-        raise ValueError("Experts with an activation order, or with groups along their outputs, cannot be stacked.")
+    if any(w.shares_scales for w in weights):
+        raise ValueError("Experts whose groups run along their outputs cannot be stacked.")
     short = -first.out_features % 8
     fields: dict[str, Any] = {
         name: torch.cat([pad(getattr(w, name), (0, 0, 0, short)) for w in weights])
         for name in ("qweight", "scale", "zero_point")
         if getattr(first, name) is not None
     }
-    if any(w.input_scale is not None for w in weights):
-        ones = torch.ones(first.in_features, dtype=torch.float32, device=first.qweight.device)
-        fields["input_scale"] = torch.stack([ones if w.input_scale is None else w.input_scale for w in weights])
+    straight = torch.arange(first.in_features, dtype=torch.int32, device=first.qweight.device)
+    for name, absent in (("input_scale", torch.ones_like(straight, dtype=torch.float32)), ("input_order", straight)):
+        values = [getattr(w, name) for w in weights]
+        if any(each is not None for each in values):
+            fields[name] = torch.stack([absent if each is None else each for each in values])
     return replace(first, **fields)
 
 
