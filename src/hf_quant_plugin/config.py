@@ -16,6 +16,7 @@ from .weight import Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
 FORMAT_VERSION = 1
+IMPORTED = "imported"  # the saved method of a checkpoint that another library quantized
 MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
@@ -154,6 +155,7 @@ def resolved(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
         config.method = "awq" if wants_awq else BEST_ONE_PASS if has_data else BEST_DATA_FREE
     method, has_target = config.method, config.target_bits is not None
     conflicts = {
+        f"method={IMPORTED!r} marks another library's checkpoint, and this one is not quantized.": method == IMPORTED,
         f"method={method!r} needs calibration: pass texts, a file, or 'self'.": (
             method in CALIBRATED and not has_data and not has_results
         ),
@@ -247,7 +249,7 @@ def _is_integer(value: Any) -> bool:
 
 def _method(value: Any) -> str:
     choices = ("auto", *DATA_FREE, *CALIBRATED)
-    if not isinstance(value, str) or value.lower() not in choices:
+    if not isinstance(value, str) or value.lower() not in (*choices, IMPORTED):
         raise ValueError(
             f"method is {value!r}; it must be one of {', '.join(choices)}.{suggestion(str(value), choices)}"
         )

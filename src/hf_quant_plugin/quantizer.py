@@ -87,7 +87,8 @@ class Quantizer(HfQuantizer):
 
     def create_quantized_param(self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **kw: Any) -> None:
         tensors = self._loading.quantize(name, value.to(device))
-        model.get_submodule(name.removesuffix(".weight")).hold({k.rpartition(".")[2]: v for k, v in tensors.items()})
+        layer = next(iter(tensors)).rpartition(".")[0]
+        model.get_submodule(layer).hold({k.rpartition(".")[2]: v for k, v in tensors.items()})
 
     def update_expected_keys(self, model: Any, expected_keys: list[str], *args: Any, **kwargs: Any) -> list[str]:
         if self.pre_quantized:

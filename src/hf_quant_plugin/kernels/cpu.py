@@ -53,10 +53,11 @@ def to_resident(weight: QuantWeight) -> Resident:
     w = reference.to_resident(weight)
     tiles = w.qweight.new_empty((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
     _C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
+    zero_point = None if weight.zero_point is None else _tile_groups(weight.zero_point)
     return w._replace(
         qweight=tiles,
         scale=as_bytes(_tile_groups(weight.scale)),
-        zero_point=None if w.zero_point is None else _tile_groups(w.zero_point),
+        zero_point=as_bytes(zero_point) if zero_point is not None and zero_point.is_floating_point() else zero_point,
         # A copy lets go of the checkpoint's mapping, and is aligned.
         input_scale=None if w.input_scale is None else w.input_scale.clone(),
     )
@@ -67,7 +68,8 @@ def to_stored(w: Resident) -> QuantWeight:
     if not stream.is_meta:
         _C.repack(torch.get_num_threads(), stream, w.qweight, w.out_features, w.in_features, w.bits, False)
     scale = _untile_groups(as_floats(w.scale), w.out_features)
-    zero_point = None if w.zero_point is None else _untile_groups(w.zero_point, w.out_features)
+    if (zero_point := w.zero_point) is not None:
+        zero_point = _untile_groups(as_floats(zero_point) if zero_point.dim() == 4 else zero_point, w.out_features)
     return reference.to_stored(w._replace(qweight=stream, scale=scale, zero_point=zero_point))
 
 

@@ -51,7 +51,9 @@ typedef struct {
     const uint8_t *codes;
     const void *scale;
     hq_dtype scale_dtype;      /* HQ_F16 or HQ_F32 */
-    const uint8_t *zero_point; /* in units of 2^(bits - 8); NULL when symmetric */
+    const uint8_t *zero_point; /* in units of 2^(bits - 8); NULL when symmetric, or with float_zero */
+    const void *float_zero;    /* zero points in steps of the scale, or NULL */
+    hq_dtype zero_dtype;       /* of float_zero: HQ_F16 or HQ_F32 */
     const float *input_scale;  /* [in], or NULL */
     float gain;                /* multiplies the whole weight */
 } hq_weight;

@@ -78,22 +78,26 @@ static int64_t tile_bytes(const hq_weight *w) { return hq_ceil_div(w->out, 8) * 
 #define WEIGHT_ARGUMENTS 11
 static int read_weight(PyObject *const *args, const hq_isa **isa, hq_pool *pool, hq_weight *w) {
     int64_t isa_index;
-    long long scale_bytes;
+    long long scale_bytes, zero_bytes = 0;
     void *codes, *scale, *zero_point, *input_scale;
     if (!read_int(args[0], "isa", 0, isa_count - 1, &isa_index) || !read_pool(args[1], pool) ||
         !read_shape(args + 6, w) || !read_int(args[9], "group_size", 1, w->in, &w->group_size) ||
-        !read_member(args[3], nbytes_name, 0, &scale_bytes))
+        !read_member(args[3], nbytes_name, 0, &scale_bytes) ||
+        (args[4] != Py_None && !read_member(args[4], nbytes_name, 0, &zero_bytes)))
         return 0;
     const int64_t scales = hq_ceil_div(w->out, 8) * 8 * hq_ceil_div(w->in, w->group_size);
     w->scale_dtype = scale_bytes == 4 * scales ? HQ_F32 : HQ_F16;
     const int64_t scale_size = hq_dtype_size(w->scale_dtype);
+    const int64_t zero_size = zero_bytes == 4 * scales ? 4 : zero_bytes == 2 * scales ? 2 : 1;
     if (!read_tensor(args[2], "qweight", tile_bytes(w), 4, &codes) ||
         !read_tensor(args[3], "scale", scales * scale_size, scale_size, &scale) ||
-        !read_optional(args[4], "zero_point", scales, 1, &zero_point) ||
+        !read_optional(args[4], "zero_point", scales * zero_size, zero_size, &zero_point) ||
         !read_optional(args[5], "input_scale", 4 * w->in, 4, &input_scale))
         return 0;
     *isa = isas[isa_index];
-    w->codes = codes, w->scale = scale, w->zero_point = zero_point, w->input_scale = input_scale;
+    w->codes = codes, w->scale = scale, w->input_scale = input_scale;
+    w->zero_point = zero_size == 1 ? zero_point : NULL, w->float_zero = zero_size == 1 ? NULL : zero_point;
+    w->zero_dtype = zero_size == 4 ? HQ_F32 : HQ_F16;
     w->gain = (float)PyFloat_AsDouble(args[10]);
     return !PyErr_Occurred();
 }

@@ -141,14 +141,17 @@ HQ_INLINE void prefetch_ahead(const uint8_t *block, int64_t distance, int bits) 
 }
 
 /* `at` counts groups from the start of the weight: tile * groups + group. */
-HQ_INLINE floats group_scale(const hq_weight *w, int64_t at) {
-    return w->scale_dtype == HQ_F16 ? floats_from_f16((const uint16_t *)w->scale + 8 * at)
-                                    : floats_load((const float *)w->scale + 8 * at);
+HQ_INLINE floats group_floats(const void *values, hq_dtype dtype, int64_t at) {
+    return dtype == HQ_F16 ? floats_from_f16((const uint16_t *)values + 8 * at)
+                           : floats_load((const float *)values + 8 * at);
 }
 
+HQ_INLINE floats group_scale(const hq_weight *w, int64_t at) { return group_floats(w->scale, w->scale_dtype, at); }
+
 HQ_INLINE floats group_zero(const hq_weight *w, int64_t at, int bits) {
-    if (!w->zero_point) return floats_all(bits == 1 ? 0.5f : (float)(1 << (bits - 1)));
-    return floats_mul(floats_from_u8(w->zero_point + 8 * at), floats_all((float)(1 << bits) / 256.0f));
+    if (w->zero_point) return floats_mul(floats_from_u8(w->zero_point + 8 * at), floats_all((float)(1 << bits) / 256.0f));
+    if (w->float_zero) return group_floats(w->float_zero, w->zero_dtype, at);
+    return floats_all(bits == 1 ? 0.5f : (float)(1 << (bits - 1)));
 }
 
 /* What a code of 2^(bits - 1) stands for, in steps of the scale. */
