@@ -24,6 +24,7 @@ kernel = Extension(
     "hf_quant_plugin.kernels._cpu",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+    libraries=[] if os.name == "nt" else ["m"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     # With no compiler the package still installs and runs on plain torch. A release wheel must have it.

@@ -1,7 +1,12 @@
+import os
 from functools import cache
 
 import pytest
 import torch
+
+# Triton reads this once, when it is imported, and transformers may import it.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 from hypothesis import settings
 from support.models import save_tiny
 

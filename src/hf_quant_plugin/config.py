@@ -22,7 +22,7 @@ MAX_PATTERN_LENGTH = 1_000
 
 _SAVED = ("method", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
 _SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
-_RUN_TIME = ("int8_activations",)
+_RUN_TIME = ("fuse", "int8_activations")
 _WHILE_QUANTIZING = ("calibration", "tokenizer", "work_dir", "awq_results", "scale_only")
 _OPTIONS = (*_SAVED, *_SAVED_WITH_DATA, *_RUN_TIME, *_WHILE_QUANTIZING)
 
@@ -54,6 +54,7 @@ class QuantConfig(QuantizationConfigMixin):
         work_dir: Where a long run keeps its progress, spilled activations and AWQ results. Not saved.
         awq_results: A file of AWQ search results to apply, from `work_dir` or from llm-awq. Not saved.
         scale_only: Fold AWQ's scales, but leave an ordinary dense model.
+        fuse: Run blocks, attention and MLPs fused, where a probe shows the same result. Not saved.
         int8_activations: Let the CPU kernel round activations to int8 in inference. Not saved.
     """
 
@@ -84,6 +85,7 @@ class QuantConfig(QuantizationConfigMixin):
         work_dir: str | os.PathLike[str] | None = None,
         awq_results: str | os.PathLike[str] | None = None,
         scale_only: bool = False,
+        fuse: bool = True,
         int8_activations: bool = True,
         **header: Any,
     ) -> None:
@@ -104,6 +106,7 @@ class QuantConfig(QuantizationConfigMixin):
         self.tuning_steps = _whole("tuning_steps", tuning_steps, 1, 1_000_000)
         self.work_dir, self.awq_results = _path("work_dir", work_dir), _path("awq_results", awq_results)
         self.scale_only = _flag("scale_only", scale_only)
+        self.fuse = _flag("fuse", fuse)
         self.int8_activations = _flag("int8_activations", int8_activations)
 
     def to_dict(self) -> dict[str, Any]:

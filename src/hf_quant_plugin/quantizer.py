@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer
 
-from . import card
+from . import card, fusion
 from .calibration.dispatch import place
 from .checks import check_limits
 from .compat import loader, registration, remote_code
@@ -81,6 +81,8 @@ class Quantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config = as_saved(self.quantization_config)
         registration.add_notice(model.config)
         card.attach(model)
+        if self.quantization_config.fuse:
+            fusion.fuse(model)
         return model
 
     # Loading, on transformers 4 only.
@@ -117,6 +119,7 @@ class Quantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> Any:
         dequantize_layers(model, dtype)
+        fusion.unfuse(model)
         loader.restore_dense_ties(model)
         self.remove_quantization_config(model)
         registration.remove_notice(model.config)

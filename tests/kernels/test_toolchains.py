@@ -36,7 +36,7 @@ def build(compiler, sources, output, link=()):
     commands = [[*compiler, *STRICT, "-c", source, "-o", obj] for source, obj in zip(sources, objects, strict=True)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(subprocess.check_call, commands))
-    subprocess.check_call([*compiler, *objects, *link, "-o", output])
+    subprocess.check_call([*compiler, *objects, *link, "-lm", "-o", output])
     return output
 
 

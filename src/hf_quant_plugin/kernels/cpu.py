@@ -26,6 +26,7 @@ def _load() -> Any:
     names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
     library = ctypes.CDLL(next((str(folder / name) for name in names if (folder / name).exists()), names[0]))
     extension.use_pool(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
+    extension.use_dtypes(tuple(_DTYPES))
     return extension
 
 

@@ -28,6 +28,9 @@ HQ_INLINE floats floats_from_u8(const uint8_t *from) {
 HQ_INLINE floats floats_from_f16(const uint16_t *from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 }
+HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
+}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -75,10 +78,11 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 }
 
 #include "routines.h"
+#include "vectors.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_avx2 = {"avx2", prepare, multiply, dense_row};
+const hq_isa hq_avx2 = {"avx2", prepare, multiply, dense_row, VECTOR_ROUTINES};
 #endif

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "kernel.h"
+#include "fused.h"
 
 /* 64 products of a centred 4-bit code and an int8 are the most that two int16 lanes can sum. */
 #define SEGMENT_INPUTS 64
@@ -39,6 +39,16 @@ struct hq_isa {
     void (*prepare)(const matmul *job, int64_t row);
     void (*multiply)(const matmul *job, int64_t tile_pair);
     void (*dense_row)(const hq_weight *w, int64_t row, float *dense);
+    struct { /* `at` is an index into the hq_floats */
+        void (*read)(hq_floats from, int64_t at, int64_t count, float *to);
+        void (*write)(const float *from, int64_t count, hq_floats to, int64_t at);
+        /* matrix @ x and weights @ matrix, for a matrix of [rows][width] */
+        void (*dots)(const float *x, hq_floats matrix, int64_t at, int64_t rows, int64_t width, float *dots);
+        void (*mix)(const float *weights, hq_floats matrix, int64_t at, int64_t rows, int64_t width, float *y);
+        void (*activate)(hq_activation activation, const float *gate, const float *up, int64_t count, float *y);
+        void (*cap)(float *values, int64_t count, float cap);
+        void (*exp)(float *values, int64_t count, float shift);
+    } vector;
 };
 
 extern const hq_isa hq_avx2, hq_neon, hq_portable;
@@ -75,6 +85,11 @@ HQ_INLINE float bits_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, 4);
     return value;
+}
+
+HQ_INLINE uint16_t to_bf16(float value) {
+    const uint32_t bits = float_bits(value), nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : nearest_even);
 }
 
 #endif

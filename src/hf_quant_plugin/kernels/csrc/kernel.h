@@ -60,11 +60,13 @@ typedef struct {
 
 typedef struct {
     int64_t rows;
-    hq_dtype dtype;   /* of x, y and bias */
+    hq_dtype dtype;   /* of x and y */
     const void *x;    /* [rows][in] */
     const void *bias; /* [out], or NULL */
-    void *y;          /* [rows][out] */
+    void *y;          /* [rows][y_width], of which the first `out` are written */
     int int8;         /* round x to int8, in runs of up to 64 inputs within a group */
+    hq_dtype bias_dtype; /* hq_linear takes these two as `dtype` and `out` */
+    int64_t y_width;
 } hq_call;
 
 /* The signature of torch_parallel_for. With `run` NULL, work stays on the calling thread. */
@@ -82,6 +84,9 @@ const char *hq_isa_name(const hq_isa *isa);
 
 /* Each returns NULL, or what went wrong. */
 const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call);
+/* Up to HQ_MOST_LAYERS products with as many rows and inputs, in one round of the pool. */
+#define HQ_MOST_LAYERS 3
+const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *weights, const hq_call *calls, int count);
 const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,
                     float *dense);
 /* Converts between a checkpoint's bit stream, [out][ceil(in * bits / 32)] words, and tiles. */

@@ -2,7 +2,7 @@
  * every size before any work starts. It does not link to torch. */
 #include <Python.h>
 
-#include "kernel.h"
+#include "fused.h"
 
 /* Sizes stay far enough below 2^31 for int32 positions, and their products below 2^63. */
 #define MAX_SIZE ((int64_t)1 << 28)
@@ -12,7 +12,14 @@
 static const hq_isa *isas[MAX_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
-static PyObject *data_ptr_name, *nbytes_name, *is_cpu_name, *is_contiguous_name;
+enum {
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, INPUT_ORDER, BIAS,
+    OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, INT8, NAME_COUNT
+};
+static const char *const spellings[NAME_COUNT] = {
+    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "qweight", "scale", "zero_point", "input_scale",
+    "input_order", "bias", "out_features", "in_features", "bits", "group_size", "gain", "int8_activations"};
+static PyObject *names[NAME_COUNT];
 
 /* Each reader returns 0 with an exception set, so that they chain with &&. */
 static int read_int(PyObject *object, const char *name, int64_t least, int64_t most, int64_t *value) {
@@ -34,8 +41,8 @@ static int read_member(PyObject *tensor, PyObject *name, int call, long long *va
 
 static int read_tensor(PyObject *tensor, const char *name, int64_t bytes, int64_t alignment, void **data) {
     long long is_cpu, is_contiguous, size, address;
-    if (!read_member(tensor, is_cpu_name, 0, &is_cpu) || !read_member(tensor, is_contiguous_name, 1, &is_contiguous) ||
-        !read_member(tensor, nbytes_name, 0, &size) || !read_member(tensor, data_ptr_name, 1, &address))
+    if (!read_member(tensor, names[IS_CPU], 0, &is_cpu) || !read_member(tensor, names[IS_CONTIGUOUS], 1, &is_contiguous) ||
+        !read_member(tensor, names[NBYTES], 0, &size) || !read_member(tensor, names[DATA_PTR], 1, &address))
         return 0;
     *data = (void *)(uintptr_t)address;
     if (size != bytes)
@@ -62,6 +69,14 @@ static int read_pool(PyObject *threads, hq_pool *pool) {
     return read_int(threads, "threads", 1, MAX_SIZE, &pool->threads);
 }
 
+/* (isa, threads) */
+static int read_context(PyObject *const *args, const hq_isa **isa, hq_pool *pool) {
+    int64_t index;
+    if (!read_int(args[0], "isa", 0, isa_count - 1, &index)) return 0;
+    *isa = isas[index];
+    return read_pool(args[1], pool);
+}
+
 /* (out, in, bits) */
 static int read_shape(PyObject *const *args, hq_weight *w) {
     int64_t bits;
@@ -77,13 +92,12 @@ static int64_t tile_bytes(const hq_weight *w) { return hq_ceil_div(w->out, 8) * 
 /* (isa, threads, qweight, scale, zero_point, input_scale, out, in, bits, group_size, gain) */
 #define WEIGHT_ARGUMENTS 11
 static int read_weight(PyObject *const *args, const hq_isa **isa, hq_pool *pool, hq_weight *w) {
-    int64_t isa_index;
     long long scale_bytes, zero_bytes = 0;
     void *codes, *scale, *zero_point, *input_scale;
-    if (!read_int(args[0], "isa", 0, isa_count - 1, &isa_index) || !read_pool(args[1], pool) ||
+    if (!read_context(args, isa, pool) ||
         !read_shape(args + 6, w) || !read_int(args[9], "group_size", 1, w->in, &w->group_size) ||
-        !read_member(args[3], nbytes_name, 0, &scale_bytes) ||
-        (args[4] != Py_None && !read_member(args[4], nbytes_name, 0, &zero_bytes)))
+        !read_member(args[3], names[NBYTES], 0, &scale_bytes) ||
+        (args[4] != Py_None && !read_member(args[4], names[NBYTES], 0, &zero_bytes)))
         return 0;
     const int64_t scales = hq_ceil_div(w->out, 8) * 8 * hq_ceil_div(w->in, w->group_size);
     w->scale_dtype = scale_bytes == 4 * scales ? HQ_F32 : HQ_F16;
@@ -94,7 +108,6 @@ static int read_weight(PyObject *const *args, const hq_isa **isa, hq_pool *pool,
         !read_optional(args[4], "zero_point", scales * zero_size, zero_size, &zero_point) ||
         !read_optional(args[5], "input_scale", 4 * w->in, 4, &input_scale))
         return 0;
-    *isa = isas[isa_index];
     w->codes = codes, w->scale = scale, w->input_scale = input_scale;
     w->zero_point = zero_size == 1 ? zero_point : NULL, w->float_zero = zero_size == 1 ? NULL : zero_point;
     w->zero_dtype = zero_size == 4 ? HQ_F32 : HQ_F16;
@@ -127,7 +140,7 @@ static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t coun
         !read_optional(args[1], "bias", w.out * size, size, &bias) ||
         !read_tensor(args[2], "y", rows * w.out * size, size, &y))
         return NULL;
-    const hq_call call = {rows, (hq_dtype)dtype, x, bias, y, (int)int8};
+    const hq_call call = {.rows = rows, .dtype = (hq_dtype)dtype, .x = x, .bias = bias, .y = y, .int8 = (int)int8};
     Py_BEGIN_ALLOW_THREADS
     error = hq_linear(isa, pool, &w, &call);
     Py_END_ALLOW_THREADS
@@ -181,12 +194,19 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
     return finish(NULL);
 }
 
+#include "module_fused.h"
+
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
 static PyMethodDef methods[] = {
     {"linear", FAST(linear), "Writes x @ weight.T + bias into y."},
     {"rows", FAST(rows), "Writes the chosen rows of the weight into dense, in fp32."},
     {"repack", FAST(repack), "Converts between the bit stream and tiles."},
+    {"branch", FAST(branch), "Writes an MLP, or one layer, with its norms and residual into y."},
+    {"heads", FAST(heads), "Writes the queries, keys and values of x."},
+    {"attend", FAST(attend), "Writes attention's heads into y."},
+    {"dense", FAST(dense), "Writes x @ weight.T + bias into y, for a dense weight."},
+    {"use_dtypes", use_dtypes, METH_O, "Takes torch's fp32, fp16 and bf16."},
     {"use_pool", use_pool, METH_O, "Takes the address of torch_parallel_for."},
     {NULL, NULL, 0, NULL},
 };
@@ -194,17 +214,14 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_cpu", .m_size = -1, .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__cpu(void) {
-    if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr")) ||
-        !(nbytes_name = PyUnicode_InternFromString("nbytes")) ||
-        !(is_cpu_name = PyUnicode_InternFromString("is_cpu")) ||
-        !(is_contiguous_name = PyUnicode_InternFromString("is_contiguous")))
-        return NULL;
+    for (int i = 0; i < NAME_COUNT; i++)
+        if (!(names[i] = PyUnicode_InternFromString(spellings[i]))) return NULL;
     for (isa_count = 0; isa_count < MAX_ISAS && (isas[isa_count] = hq_isa_at(isa_count));) isa_count++;
-    PyObject *names = PyTuple_New(isa_count);
-    if (!names) return NULL;
-    for (int i = 0; i < isa_count; i++) PyTuple_SetItem(names, i, PyUnicode_FromString(hq_isa_name(isas[i])));
+    PyObject *isa_names = PyTuple_New(isa_count);
+    if (!isa_names) return NULL;
+    for (int i = 0; i < isa_count; i++) PyTuple_SetItem(isa_names, i, PyUnicode_FromString(hq_isa_name(isas[i])));
     PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
-    if (module && PyModule_AddObjectRef(module, "ISAS", names) < 0) Py_CLEAR(module);
-    Py_DECREF(names);
+    if (module && PyModule_AddObjectRef(module, "ISAS", isa_names) < 0) Py_CLEAR(module);
+    Py_DECREF(isa_names);
     return module;
 }

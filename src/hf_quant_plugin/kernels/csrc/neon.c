@@ -32,6 +32,11 @@ HQ_INLINE floats floats_from_f16(const uint16_t *from) {
     const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
     return (floats){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
+HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
+    const uint16x8_t halves = vld1q_u16(from);
+    return (floats){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
+                    vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
+}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)));
 }
@@ -77,10 +82,11 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 }
 
 #include "routines.h"
+#include "vectors.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_neon = {"neon", prepare, multiply, dense_row};
+const hq_isa hq_neon = {"neon", prepare, multiply, dense_row, VECTOR_ROUTINES};
 #endif

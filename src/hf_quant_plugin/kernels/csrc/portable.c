@@ -36,6 +36,7 @@ HQ_INLINE floats floats_sub(floats a, floats b) { EACH_ROW(floats, a.row[r] - b.
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) { EACH_ROW(floats, a.row[r] * b.row[r] + c.row[r]); }
 HQ_INLINE floats floats_from_u8(const uint8_t *from) { EACH_ROW(floats, from[r]); }
 HQ_INLINE floats floats_from_f16(const uint16_t *from) { EACH_ROW(floats, from_f16(from[r])); }
+HQ_INLINE floats floats_from_bf16(const uint16_t *from) { EACH_ROW(floats, bits_float((uint32_t)from[r] << 16)); }
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     for (int r = 0; r < 8; r++) to[r] = to_f16(v.row[r]);
 }
@@ -60,5 +61,6 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 }
 
 #include "routines.h"
+#include "vectors.h"
 
-const hq_isa hq_portable = {"portable", prepare, multiply, dense_row};
+const hq_isa hq_portable = {"portable", prepare, multiply, dense_row, VECTOR_ROUTINES};

@@ -37,10 +37,10 @@ HQ_INLINE void read_values(const void *from, int64_t at, hq_dtype dtype, int64_t
 /* Applies the gain and the bias to a tile's sums for one row of x, and stores `count` of them. */
 HQ_INLINE void write_outputs(const matmul *job, int64_t row, int64_t tile, floats sums, int64_t count) {
     const hq_call *call = &job->call;
-    const int64_t at = row * job->w->out + 8 * tile;
+    const int64_t at = row * call->y_width + 8 * tile;
     float values[8] = {0};
     uint16_t halves[8];
-    if (call->bias) read_values(call->bias, 8 * tile, call->dtype, count, values);
+    if (call->bias) read_values(call->bias, 8 * tile, call->bias_dtype, count, values);
     sums = floats_fma(sums, floats_all(job->w->gain), floats_load(values));
     floats_store(values, sums);
     if (call->dtype == HQ_F32) {
@@ -50,10 +50,7 @@ HQ_INLINE void write_outputs(const matmul *job, int64_t row, int64_t tile, float
     if (call->dtype == HQ_F16) {
         floats_to_f16(halves, sums);
     } else {
-        for (int i = 0; i < 8; i++) {
-            const uint32_t bits = float_bits(values[i]), nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-            halves[i] = (uint16_t)((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : nearest_even);
-        }
+        for (int i = 0; i < 8; i++) halves[i] = to_bf16(values[i]);
     }
     memcpy((uint16_t *)call->y + at, halves, 2 * (size_t)count);
 }

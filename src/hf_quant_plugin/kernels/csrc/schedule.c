@@ -65,46 +65,67 @@ static void cut_segments(matmul *job, segment *segments) {
 
 typedef struct {
     const hq_isa *isa;
-    matmul job;
-} linear;
+    matmul jobs[HQ_MOST_LAYERS];
+    int count;
+} linears;
 
-static void prepare_row(const void *context, int64_t row) {
-    const linear *l = context;
-    l->isa->prepare(&l->job, row);
+static int64_t tile_pairs(const matmul *job) { return hq_ceil_div(job->tiles, 2); }
+
+static void prepare_row(const void *context, int64_t task) {
+    const linears *l = context;
+    l->isa->prepare(l->jobs + task % l->count, task / l->count);
 }
 
 static void multiply_pair(const void *context, int64_t pair) {
-    const linear *l = context;
-    l->isa->multiply(&l->job, pair);
+    const linears *l = context;
+    const matmul *job = l->jobs;
+    for (; pair >= tile_pairs(job); job++) pair -= tile_pairs(job);
+    l->isa->multiply(job, pair);
 }
 
-const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call) {
-    if (!call->rows) return NULL;
-    linear l = {isa, {.w = w, .call = *call}};
-    matmul *job = &l.job;
+/* Returns 0 when out of memory. */
+static int begin_job(matmul *job, const hq_weight *w, const hq_call *call) {
+    *job = (matmul){.w = w, .call = *call};
     job->blocks = hq_ceil_div(w->in, 32);
     job->groups = hq_ceil_div(w->in, w->group_size);
     job->tiles = hq_ceil_div(w->out, 8);
     job->whole_blocks = job->groups == 1 || w->group_size % 32 == 0;
-
     segment *segments = malloc((size_t)(job->groups * hq_ceil_div(w->group_size, SEGMENT_INPUTS)) * sizeof *segments);
-    if (segments) {
-        cut_segments(job, segments);
-        job->prepared = malloc((size_t)(hq_min(call->rows, SLAB_ROWS) * job->row_bytes));
+    if (!segments) return 0;
+    cut_segments(job, segments);
+    return (job->prepared = malloc((size_t)(hq_min(call->rows, SLAB_ROWS) * job->row_bytes))) != NULL;
+}
+
+const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *weights, const hq_call *calls, int count) {
+    if (!calls->rows) return NULL;
+    linears l = {.isa = isa, .count = count};
+    const char *error = NULL;
+    const int64_t in = weights[0]->in;
+    int64_t pairs = 0;
+    for (int i = 0; i < count; i++) {
+        if (!begin_job(l.jobs + i, weights[i], calls + i)) error = "out of memory";
+        pairs += tile_pairs(l.jobs + i);
     }
-    const char *error = job->prepared ? NULL : "out of memory";
-    const int64_t size = hq_dtype_size(call->dtype);
-    for (int64_t row = 0; row < call->rows && !error; row += SLAB_ROWS) {
-        const int64_t rows = job->call.rows = hq_min(SLAB_ROWS, call->rows - row);
-        const double values = (double)rows * (double)w->in;
-        job->call.x = (const char *)call->x + row * w->in * size;
-        job->call.y = (char *)call->y + row * w->out * size;
-        error = hq_for_each(pool, rows, values * VALUE_WORK, prepare_row, &l);
-        if (!error) error = hq_for_each(pool, hq_ceil_div(job->tiles, 2), values * (double)w->out, multiply_pair, &l);
+    for (int64_t row = 0; row < calls->rows && !error; row += SLAB_ROWS) {
+        const int64_t rows = hq_min(SLAB_ROWS, calls->rows - row);
+        const double values = (double)rows * (double)in;
+        for (int i = 0; i < count; i++) {
+            const int64_t size = hq_dtype_size(calls[i].dtype);
+            l.jobs[i].call.rows = rows;
+            l.jobs[i].call.x = (const char *)calls[i].x + row * in * size;
+            l.jobs[i].call.y = (char *)calls[i].y + row * calls[i].y_width * size;
+        }
+        error = hq_for_each(pool, rows * count, values * VALUE_WORK, prepare_row, &l);
+        if (!error) error = hq_for_each(pool, pairs, values * 16.0 * (double)pairs, multiply_pair, &l);
     }
-    free(job->prepared);
-    free(segments);
+    for (int i = 0; i < count; i++) free(l.jobs[i].prepared), free((void *)l.jobs[i].segments);
     return error;
+}
+
+const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call) {
+    hq_call plain = *call;
+    plain.bias_dtype = call->dtype, plain.y_width = w->out;
+    return hq_linears(isa, pool, &w, &plain, 1);
 }
 
 typedef struct {

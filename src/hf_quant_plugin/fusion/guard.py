@@ -1,0 +1,112 @@
+"""Notices any change to a module, or to what is inside it, since it was probed."""
+
+from collections.abc import Hashable
+from operator import attrgetter, itemgetter
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from ..nn.layer import QuantLayer
+from .probe import is_linear, original_class, own_attributes
+
+_GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+_FORWARD = attrgetter("forward")
+
+
+def runs_plainly() -> bool:
+    """Whether nothing in this thread records or changes the operations of a forward pass."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._get_tracing_state()
+    )
+
+
+def _is_config(value: Any) -> bool:
+    return hasattr(value, "sub_configs")
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """What would be lost if the modules inside `module` were not called."""
+    if any(_GLOBAL_HOOKS):
+        return "a global hook is registered"
+    for name, inner in list(module.named_modules())[1:]:
+        if inner._forward_hooks or inner._forward_pre_hooks:
+            return f"{name} has a hook"
+        if inner.training:
+            return f"{name} is in training mode"
+        for method, value in vars(inner).items():
+            is_its_own = isinstance(value, MethodType) and value.__func__ is getattr(type(inner), method, None)
+            if isinstance(getattr(type(inner), method, None), FunctionType) and not is_its_own:
+                return f"{name} has its own {method}"
+    return None
+
+
+class Guard:
+    """Holds copies of the dicts that make up the modules, so that one comparison finds any change.
+
+    It refers neither to the module nor to its dict, which would keep a deleted model in memory until a collection.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        inside = list(module.modules())[1:]
+        names = ["_modules", *(name for name in own_attributes(module))]
+        self.size, self.own = len(vars(module)), itemgetter(*names, "_parameters")
+        self.values = self.own(vars(module))
+        self.live: list[Any] = [*_GLOBAL_HOOKS, module._modules]
+        for inner in inside:
+            self.live += [vars(inner), inner._modules, inner._forward_hooks, inner._forward_pre_hooks]
+            if not isinstance(inner, QuantLayer):  # those are read afresh on each call
+                self.live.append(inner._parameters)
+        configs = (value for each in module.modules() for value in own_attributes(each).values() if _is_config(value))
+        self.live += {id(config): vars(config) for config in configs}.values()
+        self.copies = [dict(each) for each in self.live]
+        self.classes = list({original_class(each) for each in module.modules()})
+        self.forwards = list(map(_FORWARD, self.classes))
+        self.inside, self.types = inside, list(map(type, inside))
+
+    def holds(self, module: nn.Module) -> bool:
+        attributes = vars(module)
+        try:
+            return (
+                self.live == self.copies
+                and len(attributes) == self.size
+                and self.own(attributes) == self.values
+                and list(map(type, self.inside)) == self.types
+                and list(map(_FORWARD, self.classes)) == self.forwards
+            )
+        except (KeyError, RuntimeError, TypeError, ValueError):  # a tensor was replaced, and == has no one answer
+            return False
+
+
+def fingerprint(module: nn.Module | None, any_index: bool) -> Hashable:
+    """Equal for modules whose probes must come out the same."""
+    if module is None:
+        return None
+    if is_linear(module):
+        return type(module), module.weight.shape  # type: ignore[union-attr]
+    values = {**own_attributes(module), **module._parameters, **module._buffers}
+    if any_index and type(values.get("layer_idx")) is int:
+        del values["layer_idx"]
+    kind, children = original_class(module), module._modules.items()
+    return (
+        kind,
+        kind.forward,
+        *((name, _summary(value)) for name, value in values.items()),
+        *((name, fingerprint(child, any_index)) for name, child in children),
+    )
+
+
+def _summary(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if value is None or isinstance(value, FunctionType | type) or type(value).__name__ == "builtin_function_or_method":
+        return value
+    if _is_config(value):
+        return type(value), repr(vars(value))
+    is_data = isinstance(value, bool | int | float | str | tuple | list | dict | torch.dtype)
+    return repr(value) if is_data else object()
