@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from .packing import packed_words, unpack
 
 KERNEL_TENSORS = ("qweight", "scale", "zero_point", "input_scale")
-TENSOR_NAMES = KERNEL_TENSORS
+TENSOR_NAMES = (*KERNEL_TENSORS, "input_order")
 _FLOATS = (torch.float16, torch.float32)
 _DTYPES = {"scale": _FLOATS, "zero_point": (torch.uint8, *_FLOATS)}
 

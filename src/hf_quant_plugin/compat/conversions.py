@@ -1,0 +1,94 @@
+"""Follows rows of packed weights through the renamings, splits and merges that transformers 5 applies to dense ones.
+
+No conversion can be run on codes. Each is run on a probe that holds the number of every row, and the
+result says where the rows went.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import loader
+
+_COLUMNS = 3
+
+
+class Route(NamedTuple):
+    """The rows of one tensor, numbered through its sources in order: `[rows]`, or `[experts, rows]`."""
+
+    rows: Tensor
+    transposed: bool
+
+
+def probe(first: int, *shape: int) -> Tensor:
+    """`[*shape, 3]`, for the rows numbered from `first`."""
+    return (torch.arange(torch.Size(shape).numel() * _COLUMNS) + first * _COLUMNS).view(*shape, _COLUMNS)
+
+
+def route_of(converted: Tensor) -> Route | None:
+    """None where a conversion did more to a probe than move its rows."""
+    for transposed in (False, True) if converted.dim() > 1 else ():
+        values = converted.mT if transposed else converted
+        rows = values[..., 0] // _COLUMNS
+        if torch.equal(values, rows[..., None] * _COLUMNS + torch.arange(_COLUMNS)):
+            return Route(rows.long(), transposed)
+    return None
+
+
+class Merge(NamedTuple):
+    """Layers of a checkpoint that the loader would merge or split."""
+
+    converter: Any
+    target: str
+    sources: list[tuple[str, str]]  # each layer, and the pattern that it matched
+
+    def routes(self, model: Any, heights: Sequence[int]) -> dict[str, Route | None]:
+        """By the names of the model's tensors. `heights` are the sources' numbers of rows."""
+        converter, first = copy.deepcopy(self.converter), 0
+        for (layer, pattern), height in zip(self.sources, heights, strict=True):
+            converter.add_tensor(self.target, f"{layer}.weight", pattern, probe(first, height))
+            first += height
+        try:
+            converted = converter.convert(self.target, model=model, config=model.config)
+        except (RuntimeError, ValueError, IndexError, KeyError):  # the sources do not fit together
+            return {self.target: None}
+        return {name: route_of(each[0] if isinstance(each, list) else each) for name, each in converted.items()}
+
+
+def incoming(model: Any, layers: Collection[str], key_mapping: Any) -> tuple[dict[str, str], list[Merge]]:
+    """Where a checkpoint's `layers` go: the model's name of each weight that stays whole -> its layer, and the rest."""
+    marks: dict[str, Any] = {f"{layer}.weight": layer for layer in layers}
+    found: dict[str, Any] = loader.by_model_name(model, marks, key_mapping)
+    whole = {name: layer for name, layer in found.items() if layer is not None}
+    if len(whole) == len(found):
+        return whole, []
+
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    conversions = get_model_conversion_mapping(model, key_mapping)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    known = dict.fromkeys(found, True)
+    sources = defaultdict(list)
+    for key in sorted(marks, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if pattern is not None and target in found:
+            sources[target].append((marks[key], pattern))
+    return whole, [Merge(by_pattern[each[0][1]], target, each) for target, each in sources.items()]
+
+
+def outgoing(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The model's `tensors` as its architecture's published checkpoints have them, which other tools expect."""
+    if not loader.HAS_CONVERSIONS:
+        return dict(tensors)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    as_new = copy.copy(model)
+    as_new._weight_conversions = None  # and not those of the checkpoint that it came from
+    return revert_weight_conversion(as_new, dict(tensors))
