@@ -13,6 +13,9 @@ from .weight import all_finite
 # The model is built before it can be checked against its files. That takes time for each layer, and on
 # transformers 4 address space for each matrix.
 _LIMITS = {("layers", "n_layer", "depth"): 4096, ("vocab_size", "hidden_size", "intermediate_size"): 1 << 26}
+# BLAS rounds by a matrix's alignment, which for a mapped one depends on its place in the file. A router's last
+# bit can change what follows, so tensors up to this size are copied, and a reload gives the same results.
+_MOST_REALIGNED = 8 << 20
 
 
 def check_limits(config: Any) -> None:
@@ -71,5 +74,12 @@ def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torc
             tensor.data = tensor.data.reshape(declared.shape)
         if tensor.is_floating_point() and declared.is_floating_point():
             tensor.data = tensor.data.to(torch.float32 if keeps_fp32(model, name, dtype) else declared.dtype)
+        if (
+            tensor.is_cpu
+            and type(tensor.data) is Tensor
+            and tensor.nbytes <= _MOST_REALIGNED
+            and tensor.data_ptr() % 64
+        ):
+            tensor.data = tensor.data.clone()
         if isinstance(tensor, nn.Parameter):  # buffers may be masks of -inf
             check_finite(name, tensor)

@@ -75,9 +75,8 @@ class Loading:
             schemes = {site: scheme for site, scheme in decisions.items() if isinstance(scheme, Scheme)}
             if needs_data(config):  # the model loads dense, mapped from its files, and is packed afterwards
                 tokenizer = partial(load_tokenizer, config.tokenizer, model, **request.hub_options)
-                schemes = {site: scheme for site, scheme in schemes.items() if site[0] not in self.stacks}
                 with torch.device("cpu"):
-                    self.calibration = Calibration(model, config, schemes, tokenizer)
+                    self.calibration = Calibration(model, config, schemes, self.stacks, tokenizer)
             else:
                 self._expect_dense(schemes)
         loader.declare_ties(model, [name for site in self.packed_sites for name in site], self.alias_tensors)

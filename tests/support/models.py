@@ -28,6 +28,13 @@ KINDS = {
     "bert": {**_SIZES, "intermediate_size": 100, "num_attention_heads": 4},
     "t5": {"vocab_size": 123, "d_model": 96, "d_ff": 100, "d_kv": 24, "num_heads": 4, "num_layers": 2},
 }
+_EXPERTS = {**_DECODER, "num_local_experts": 5, "num_experts_per_tok": 2}
+# These hold their experts as 3-D parameters on every release of transformers.
+STACKED = {
+    "granitemoe": _EXPERTS,
+    "gpt_oss": {**_EXPERTS, "head_dim": 24},  # transposed, biased and interleaved
+    "llama4_text": {**_EXPERTS, "head_dim": 24, "intermediate_size_mlp": 64},  # hands each token to every expert
+}
 
 
 def auto_class(folder):
@@ -36,7 +43,7 @@ def auto_class(folder):
 
 
 def save_tiny(kind, folder, **changes):
-    config = AutoConfig.for_model(kind, **{**KINDS[kind], **changes})
+    config = AutoConfig.for_model(kind, **{**(KINDS | STACKED)[kind], **changes})
     config.save_pretrained(folder)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(1)

@@ -1,8 +1,10 @@
 """GPTQ on one block: each group of layers in turn, seeing the rounding that came before it."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +13,17 @@ from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
 from ..structure.blocks import input_groups, watching_inputs
 from . import ranks
+from .experts import expert_places
 from .replay import Stream
 from .store import Stored
 from .visit import Hessian, Visit, as_rows, install, matrix
 
-# A block with more groups than this holds experts, which do not feed each other. They take turns in
-# runs of this many, rather than costing a pass each.
-_MOST_STAGES = 8
+# Each stage costs a pass. In a block with more groups than this, neighbours share one.
+_MOST_STAGES = 12
+# Experts do not feed each other, so as many share a stage as this much memory has Hessians for.
+_HESSIAN_BYTES = 500_000_000
+# For each input of a layer: the tokens that are enough, and the uncorrelated ones imagined beside fewer.
+_ENOUGH_TOKENS, _PRIOR = 4, 0.1
 
 
 class _Seen(Exception):
@@ -25,23 +31,27 @@ class _Seen(Exception):
 
 
 class _Statistics:
-    """Of one group's inputs: X now, and X0 in the dense model."""
+    """Of one group's inputs: X now, and X0 in the dense model. An expert has no X0, as rounding changes which
+    tokens it is sent."""
 
-    def __init__(self, layers: list[nn.Module]) -> None:
-        self.layers = layers
+    def __init__(self, layers: list[nn.Module], is_expert: bool) -> None:
+        self.layers, self.is_expert = layers, is_expert
         self.weight = torch.cat([matrix(layer) for layer in layers]) if len(layers) > 1 else matrix(layers[0])
         out_features, in_features = self.weight.shape
         self.hessian = Hessian(in_features, self.weight.device)
         self.through_weight = 2 * out_features < in_features  # the cheaper order of multiplying
-        self.cross = self.weight.new_zeros(out_features if self.through_weight else in_features, in_features)
+        rows = 0 if is_expert else out_features if self.through_weight else in_features
+        self.cross = self.weight.new_zeros(rows, in_features)
 
     def add(self, x: Tensor, x0: Tensor | None) -> None:
         self.hessian.add(x)
-        # A router may send other tokens here than in the dense model; then there is nothing to compare.
+        # Where a model picks tokens for a layer, they may be others than before, with nothing to compare.
         if x0 is not None and x0.shape == x.shape and (change := x0 - x).norm() < 0.8 * x0.norm():
             self.cross.addmm_(self.weight @ change.T if self.through_weight else change.T, x)
 
-    def drifts(self) -> tuple[Tensor, ...]:
+    def drifts(self) -> tuple[Tensor | None, ...]:
+        if self.is_expert:
+            return (None,) * len(self.layers)
         drift = self.cross if self.through_weight else self.weight @ self.cross
         return drift.nan_to_num_(0.0, 0.0, 0.0).split([len(matrix(layer)) for layer in self.layers])
 
@@ -55,17 +65,28 @@ def gptq_block(visit: Visit, keep: bool = False) -> tuple[Stream, dict[nn.Module
     def take(layer: nn.Module, batch: int, x: Tensor) -> None:
         dense_inputs[layer][batch] = Stored(visit.replay.store, x)
 
-    following = visit.dense_pass([group[0] for group in groups], take)
+    places = expert_places(visit.block)
+    following = visit.dense_pass([group[0] for group in groups if group[0] not in places], take)
     roundings = {}
-    size = 1 if len(groups) <= _MOST_STAGES else _MOST_STAGES
-    for start in range(0, len(groups), size):
-        stage = {group[0]: _Statistics(group) for group in groups[start : start + size]}
+    for members in _stages(groups, places):
+        stage = {group[0]: _Statistics(group, group[0] in places) for group in members}
         _collect(visit, stage, {layer: dense_inputs.pop(layer, {}) for layer in stage})
         while stage:
             for layer, rounding in _solve(visit, stage.popitem()[1]):
                 install(layer, rounding.packed())
                 roundings.update({layer: rounding} if keep else {})
     return following, roundings
+
+
+def _stages(groups: list[list[nn.Module]], places: Mapping[nn.Module, Any]) -> Iterator[list[list[nn.Module]]]:
+    others = [group[0] for group in groups if group[0] not in places]
+    turn = {layer: i // math.ceil(len(others) / _MOST_STAGES) for i, layer in enumerate(others)}
+    stages = defaultdict(list)
+    for group in groups:
+        stages[places.get(group[0]) or turn[group[0]]].append(group)
+    for members in stages.values():
+        size = max(1, _HESSIAN_BYTES // (4 * matrix(members[0][0]).shape[1] ** 2))
+        yield from (members[start : start + size] for start in range(0, len(members), size))
 
 
 def _collect(
@@ -77,7 +98,7 @@ def _collect(
 
         def watch(layer: nn.Module, x: Tensor, seen: dict = seen, wanted: dict = wanted) -> None:
             seen[layer].append(as_rows(x))
-            if all(sum(map(len, seen.get(each, ()))) >= rows for each, rows in wanted.items()):
+            if wanted and all(sum(map(len, seen.get(each, ()))) >= rows for each, rows in wanted.items()):
                 raise _Seen  # the rest of the block need not run
 
         with watching_inputs(stage, watch), suppress(_Seen):
@@ -93,6 +114,10 @@ def _solve(visit: Visit, statistics: _Statistics) -> Iterator[tuple[nn.Module, R
     if not statistics.hessian.tokens:
         return
     layers, drifts, hessian = statistics.layers, statistics.drifts(), statistics.hessian.matrix()
+    if statistics.hessian.tokens < _ENOUGH_TOKENS * len(hessian):
+        # An expert may well see fewer tokens than it has inputs, and would fit those at the cost of all others.
+        diagonal = hessian.diagonal()
+        diagonal += (diagonal + diagonal.mean()) * (_PRIOR * len(hessian) / statistics.hessian.tokens)
     del statistics
     factor = factorise(hessian)
     del hessian

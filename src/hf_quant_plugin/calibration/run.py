@@ -18,12 +18,14 @@ from ..log import warn_once
 from ..methods import DATA_FREE, WITH_INPUT_SCALE
 from ..methods.rewrite import rescaled, uniform_factor
 from ..methods.search import searched
+from ..nn.experts import restore_stacks
 from ..nn.layer import QuantLayer
 from ..structure.blocks import candidate_blocks
 from ..structure.nested import leaves
 from ..structure.roles import sharing_a_weight, vocabulary_layers
+from ..structure.stacks import Layout
 from ..weight import Scheme
-from . import awq, ranks, sensitivity
+from . import awq, experts, ranks, sensitivity
 from .data import Inputs, into_batches, read_samples
 from .distillation import distil, teacher_targets
 from .gptq import gptq_block
@@ -41,33 +43,51 @@ _PROBE_LENGTH = 16
 
 
 class Calibration:
-    """`sites` gives the scheme of each weight to pack, under all the names of its layer."""
+    """`sites` gives the scheme of each weight to pack, under all the names of its layer, or that of its stack."""
 
     def __init__(
-        self, model: Any, config: QuantConfig, sites: Mapping[tuple[str, ...], Scheme], tokenizer: Callable[[], Any]
+        self,
+        model: Any,
+        config: QuantConfig,
+        sites: Mapping[tuple[str, ...], Scheme],
+        stacks: Mapping[str, Layout],
+        tokenizer: Callable[[], Any],
     ) -> None:
-        self.model, self.config, self.sites, self.dtype = model, config, sites, model.dtype
-        self.schemes = {site[0]: scheme for site, scheme in sites.items()}
+        self.model, self.config, self.dtype = model, config, model.dtype
+        self.stacks = {name: layout for name, layout in stacks.items() if (name,) in sites}
+        self.sites = [site for site in sites if site[0] not in stacks]
+        # Each layer, experts among them -> the site that the user's patterns know it by.
+        self.origins = {site[0]: site for site in self.sites}
+        for name, layout in self.stacks.items():
+            self.origins |= dict.fromkeys(experts.expert_names(name, layout), (name,))
+        self.schemes = {name: sites[site] for name, site in self.origins.items()}
         self.device = compute_device()
         self.notes: dict[str, str] = {}
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
         self.length = min(config.calibration_length, context) if context > 1 else config.calibration_length
 
         self.results = None if config.awq_results is None else awq_results.read(Path(config.awq_results))
-        if self.results is not None:
-            awq.check_results(self.results, model, {} if config.scale_only else self.schemes)
+        if self.results is not None or config.target_bits is not None:
+            experts.split(model, self.stacks)
+            self._check_against_layers()
+            restore_stacks(model)  # the loader needs them as declared
         self.samples = self._read_samples(cache(tokenizer))
         self.together = ranks.meet(
             f"{type(model).__name__} {model.name_or_path} {config.to_dict()} {config.scale_only}"
         )
         if config.method == "tuned" and (len(self.samples) if self.samples else config.calibration_samples) < 2:
             raise ValueError("method='tuned' needs at least 2 samples, as it checks itself on some that it holds out.")
+
+    def _check_against_layers(self) -> None:
+        config, model = self.config, self.model
+        if self.results is not None:
+            awq.check_results(self.results, model, {} if config.scale_only else self.schemes)
         if config.target_bits is not None:
-            vocabulary = vocabulary_layers(model)
+            vocabulary, modules = vocabulary_layers(model), dict(model.named_modules(remove_duplicate=False))
             self.free = [
-                site[0]
-                for site in sites
-                if not has_fixed_bits(config, site) and not vocabulary & set(map(model.get_submodule, site))
+                name
+                for name, site in self.origins.items()
+                if not has_fixed_bits(config, site) and not vocabulary & set(map(modules.get, site))
             ]
             with_scale = config.method in WITH_INPUT_SCALE
             self.budget = sensitivity.budget(model, self.schemes, self.free, config.target_bits, with_scale)
@@ -90,8 +110,13 @@ class Calibration:
             ranks.check_same(self._data_digest(), "their calibration data")
             folder = None if config.work_dir is None else ranks.own_folder(Path(config.work_dir))
             self.work = None if folder is None else WorkDir(folder, self._settings())
+            experts.split(self.model, self.stacks)
             self._run_in_isolation()
             ranks.make_equal(self.model)
+        if config.scale_only:
+            restore_stacks(self.model)
+        else:
+            experts.join_packed(self.model, self.stacks, self.notes)
 
     def _run_in_isolation(self) -> None:
         with (
@@ -226,7 +251,7 @@ class Calibration:
     def _pack_the_rest(self) -> None:
         method = DATA_FREE.get(self.config.method, searched)
         vocabulary, missed = vocabulary_layers(self.model), []
-        for site in self.sites:
+        for site in (*self.sites, *((name,) for name, origin in self.origins.items() if origin[0] in self.stacks)):
             layers = [self.model.get_submodule(name) for name in site]
             weights = [layer._parameters.get("weight") for layer in layers]
             for i, (name, layer) in enumerate(zip(site, layers, strict=True)):

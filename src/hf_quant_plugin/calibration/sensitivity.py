@@ -16,6 +16,7 @@ from ..structure.blocks import input_groups
 from ..weight import Scheme, blank_weight, sum_groups
 from .data import Inputs
 from .distillation import predict
+from .experts import SplitExperts
 from .visit import as_rows, matrix
 
 _TOKENS = 4096
@@ -86,12 +87,13 @@ def choose_bits(
     has_input_scale: bool,
     device: torch.device,
 ) -> dict[str, int]:
-    """Widths for the layers of `schemes`, within `bits` in all. Layers that share an input share a width."""
+    """Widths for the layers of `schemes`, within `bits` in all. Layers that share an input share a width, as
+    do the experts of a stack."""
     names = {stand_in.get_submodule(name): name for name in schemes}
-    groups = [
-        [names[layer] for layer in group]
-        for group in input_groups(lambda: predict(stand_in, batches[0], device), names)
-    ]
+    stacks = [list(each) for each in stand_in.modules() if isinstance(each, SplitExperts) and each[0] in names]
+    experts = {layer for stack in stacks for layer in stack}
+    others = input_groups(lambda: predict(stand_in, batches[0], device), [m for m in names if m not in experts])
+    groups = [[names[layer] for layer in group] for group in (*others, *stacks)]
     fisher = _fisher(stand_in, schemes, batches, device)
     losses = {}
     for name in fisher:

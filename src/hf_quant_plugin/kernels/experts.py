@@ -43,9 +43,13 @@ def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> T
         return by_expert(
             x, index, w.out_features // height, lambda part, e: ops._linear(part, one_expert(w, e, height), None, int8)
         )
-    if w.input_scale is not None:
-        x = (x * as_floats(w.input_scale)[index]).to(x.dtype)
-    return ops.gpu_expert_linear(x, w._replace(input_scale=None), index, height)
+    if w.input_scale is None:
+        return ops.gpu_expert_linear(x, w, index, height)
+    scaled, w = x * as_floats(w.input_scale)[index], w._replace(input_scale=None)
+    if x.dtype != torch.float16:
+        return ops.gpu_expert_linear(scaled.to(x.dtype), w, index, height)
+    excess = scaled.abs().amax(-1, keepdim=True).div_(2**15).clamp_(min=1)  # the scale may take x past fp16
+    return ops.gpu_expert_linear((scaled / excess).half(), w, index, height).mul_(excess)
 
 
 @torch.library.custom_op(

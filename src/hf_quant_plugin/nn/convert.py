@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..weight import TENSOR_NAMES, QuantWeight
-from .experts import dequantize_stacks
+from .experts import restore_stacks
 from .layer import ANCHOR, QuantLayer, QuantState
 
 
@@ -107,7 +107,7 @@ def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
     layers: list[Any] = [module for module in model.modules() if isinstance(module, QuantLayer)]
     if any(layer.resident().qweight.is_meta for layer in layers):
         raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
-    dequantize_stacks(model, dtype)
+    restore_stacks(model, dtype)
     weights: dict[int, nn.Parameter] = {}
     for layer in (layer for layer in layers if isinstance(layer, DENSE_KINDS)):
         if id(layer.quant) not in weights:

@@ -139,14 +139,10 @@ def stack_views(model: nn.Module) -> Iterator[tuple[nn.Module, str, StackView]]:
         yield from [(holder, leaf, view) for leaf, view in vars(holder).items() if isinstance(view, StackView)]
 
 
-def restore_stack(holder: nn.Module, leaf: str, stack: nn.Parameter) -> None:
-    """The inverse of `replace_stack`."""
-    del vars(holder)[leaf], holder._modules[packed_name(leaf)]
-    holder._parameters[leaf] = stack
-    use_own_products(holder)
-
-
-def dequantize_stacks(model: nn.Module, dtype: torch.dtype | None) -> None:
+def restore_stacks(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """The inverse of `replace_stack`, for all of them."""
     for holder, leaf, view in stack_views(model):
         dense = view.layer.matrices(dtype=dtype)
-        restore_stack(holder, leaf, nn.Parameter(dense.mT.contiguous() if view.transposed else dense))
+        del vars(holder)[leaf], holder._modules[packed_name(leaf)]
+        holder._parameters[leaf] = nn.Parameter(dense.mT.contiguous() if view.transposed else dense)
+        use_own_products(holder)

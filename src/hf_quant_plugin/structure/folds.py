@@ -58,15 +58,17 @@ class FoldFinder:
     def __init__(self, block: nn.Module, run: Callable[[], Any], shared: Collection[nn.Module]) -> None:
         self.run = run
         self.order: list[Any] = []
-        self.inputs: dict[nn.Module, Tensor] = {}
+        self.inputs: dict[Any, Tensor] = {}
         self.first_token: dict[nn.Module, Tensor] = {}
         weighted = [m for m in block.modules() if isinstance(m._parameters.get("weight"), nn.Parameter)]
         self.movable = {module for module in weighted if module not in shared}
 
         def note(module: nn.Module, args: Any, output: Any) -> None:
-            if module not in self.inputs and args and isinstance(args[0], Tensor) and isinstance(output, Tensor):
+            if module not in self.inputs and args and isinstance(args[0], Tensor):
                 self.order.append(module)
-                self.inputs[module], self.first_token[module] = args[0].clone(), _first_token(output)
+                self.inputs[module] = args[0].clone()
+                if isinstance(output, Tensor):  # a router gives several things, and can only be a consumer
+                    self.first_token[module] = _first_token(output)
 
         with ExitStack() as stack:
             for module in weighted:
@@ -74,14 +76,16 @@ class FoldFinder:
             self.expected = run()
 
     def find(self, consumers: Sequence[Any], producer: nn.Module | None = None) -> Fold | None:
-        if not all(layer in self.movable and layer in self.inputs for layer in consumers):
+        """The probe must reach the first consumer. It may miss others, which are then experts."""
+        if consumers[0] not in self.inputs or not self.movable.issuperset(consumers):
             return None
-        earlier = self.order[: min(map(self.order.index, consumers))]
+        start = min(self.order.index(layer) for layer in consumers if layer in self.inputs)
+        earlier = [module for module in self.order[:start] if module in self.first_token]
         x = self.inputs[consumers[0]]
         trial = torch.rand(x.shape[-1], generator=torch.Generator().manual_seed(0)).to(x.device) * 1.5 + 0.5
         for module in [producer] if producer is not None else reversed(earlier[-_NEAREST_PRODUCERS:]):
             for fold in self._candidates(module, consumers) if module in self.movable and module in earlier else ():
-                if self.holds(fold, fold.shared(trial)):
+                if self.holds([(fold, fold.shared(trial))]):
                     return fold
         return None
 
@@ -101,15 +105,15 @@ class FoldFinder:
                 for start in sorted({len(outputs) - len(straight), 0}, reverse=True):
                     yield Fold(module, consumers, straight + start)
 
-    def holds(self, fold: Fold, scale: Tensor) -> bool:
-        """Whether folding `scale` divides the consumers' input by it, and changes nothing else. A norm that
-        also feeds a residual fails here, as does anything non-linear on the way."""
-        before, after = [], []
-        with watching_inputs(fold.consumers[:1], lambda _, x: before.append(x.clone())):
+    def holds(self, folds: Sequence[tuple[Fold, Tensor]]) -> bool:
+        """Whether each fold divides its consumers' input by its scale, and nothing else changes. A norm that
+        also feeds a residual fails here, as does anything non-linear on the way. The folds share no layer."""
+        before, after, scales = [], [], {fold.consumers[0]: scale for fold, scale in folds}
+        with watching_inputs(scales, lambda _, x: before.append(x.clone())):
             self.run()
-        replaced = fold.apply(scale)
+        replaced = {parameter: old for fold, scale in folds for parameter, old in fold.apply(scale).items()}
         try:
-            with watching_inputs(fold.consumers[:1], lambda _, x: after.append(x * scale)):
+            with watching_inputs(scales, lambda layer, x: after.append(x * scales[layer])):
                 return agree(self.run(), self.expected) and agree(after, before, 1e-3)
         finally:
             for parameter, value in replaced.items():
