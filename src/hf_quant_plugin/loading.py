@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .calibration.placement import compute_device
 from .calibration.run import Calibration
 from .compat import loader, remote_code
 from .compat.registration import already_quantized
@@ -171,13 +172,17 @@ class Loading:
         if dense.shape != self.dense[name].shape:
             raise checks.wrong_shape(name, dense.shape, self.dense[name].shape)
         checks.check_finite(name, dense)
-        method, scheme = DATA_FREE[self.config.method], self.pending[name]
+
+        def packed(matrix: Tensor) -> QuantWeight:
+            device = compute_device() if matrix.is_cpu else matrix.device
+            return DATA_FREE[self.config.method](matrix.to(device), self.pending[name]).to(matrix.device)
+
         if layout := self.stacks.get(name):
-            layer, weight = packed_name(name), joined([method(each, scheme) for each in each_matrix(dense, layout)])
+            layer, weight = packed_name(name), joined([packed(each) for each in each_matrix(dense, layout)])
             pack_stack(self.model, name, layout, weight.to("meta"))
         else:
             module = self.model.get_submodule(layer := name.removesuffix(".weight"))
-            weight = method(dense.T if is_transposed(module) else dense, scheme)
+            weight = packed(dense.T if is_transposed(module) else dense)
             quantize_layer(module, weight.to("meta"))
         return {f"{layer}.{each}": tensor for each, tensor in weight.tensors().items()}
 
