@@ -1,19 +1,42 @@
 """What every quantized layer shares: holding, moving, saving and rewriting a packed weight."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from ..kernels import ops
+from ..kernels import ops, reference
 from ..kernels.resident import Resident
+from ..log import warn_once
 from ..methods.rewrite import rescaled, rewritten, uniform_factor
 from ..weight import TENSOR_NAMES, QuantWeight, Scheme, in_input_order, in_stored_order
 from .lazy_weight import LazyWeight, model_is_running
+from .shards import is_sharded, sharded_like, whole
 
 ANCHOR = "dtype_anchor"  # see convert.anchor_dtype
+_NO_ADAPTER = (
+    "this model is being trained with no adapter. Quantized weights never learn, so only its dense parameters will. "
+    "Add one with peft.get_peft_model, or call model.dequantize()."
+)
+
+
+@dataclass(frozen=True)
+class Writes:
+    """Sums of squares over the writes to a weight: of the weight, of the change asked for, and of what was missed."""
+
+    weight: float = 0.0
+    change: float = 0.0
+    error: float = 0.0
+
+    def __add__(self, other: "Writes") -> "Writes":
+        return Writes(self.weight + other.weight, self.change + other.change, self.error + other.error)
+
+    def __str__(self) -> str:
+        of_weight, of_change = ((self.error / size) ** 0.5 if size else 0.0 for size in (self.weight, self.change))
+        return f"an added error of {of_weight:.2%} of the weights, or {of_change:.0%} of the change"
 
 
 @dataclass
@@ -28,6 +51,9 @@ class QuantState:
     gain: float = 1.0  # rescales that the model applied to itself while running
     int8_activations: bool = True
     loading: bool = True  # transformers initialises modules after it loads them; those writes are dropped
+    has_adapter: bool = False  # the model has one, here or elsewhere
+    is_shard: bool = False  # this is one rank's part of a tensor-parallel layer
+    writes: Writes = field(default_factory=Writes)
 
 
 class QuantLayer(nn.Module):
@@ -53,8 +79,18 @@ class QuantLayer(nn.Module):
         """Whether `resident()` is the whole of the weight, with its groups along the inputs."""
         return self.order is None and not self.resident().shares_scales
 
+    def _gathered(self) -> Resident:
+        """`resident()`, outside a forward pass. Under FSDP2 every rank must call it."""
+        w = self.resident()
+        return w._replace(**{name: whole(tensor) for name, tensor in w.tensors().items()})
+
     def stored(self) -> QuantWeight:
-        return replace(ops.to_stored(self.resident()), input_order=self.order)
+        w, order = self._gathered(), whole(self.order)
+        device = w.qweight.device
+        if w.is_tiled and device.type not in ("cpu", "meta"):  # something moved the tensors behind the layer's back
+            on_cpu: dict[str, Any] = {name: t.cpu() for name, t in w.tensors().items() if t is not None}
+            return replace(ops.to_stored(w._replace(**on_cpu)), input_order=order).to(device)
+        return replace(ops.to_stored(w), input_order=order)
 
     @property
     def scheme(self) -> Scheme:
@@ -63,6 +99,8 @@ class QuantLayer(nn.Module):
     def descriptor(self) -> Tensor:
         """What a checkpoint stores as `<layer>.weight`: the sizes that packed shapes leave open."""
         q = self.quant
+        if q.is_shard:
+            raise ValueError("A tensor-parallel quantized model cannot be saved. Load it without tp_size to save it.")
         return torch.tensor([q.out_features, q.in_features, q.bits, q.group_size], dtype=torch.int32, device="cpu")
 
     def _check_descriptor(self, found: Tensor, prefix: str) -> None:
@@ -74,6 +112,8 @@ class QuantLayer(nn.Module):
             )
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self.training and not self.quant.has_adapter and torch.is_grad_enabled() and not is_compiling():
+            warn_once(_NO_ADAPTER)
         x = in_stored_order(x, self.order)
         return ops.linear(x, self.resident(), bias, self.quant.int8_activations and not self.training)
 
@@ -82,7 +122,7 @@ class QuantLayer(nn.Module):
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values of `.weight`."""
-        dense = in_input_order(ops.dequantize(self.resident(), dtype or self.quant.dtype), self.order)
+        dense = in_input_order(ops.dequantize(self._gathered(), dtype or self.quant.dtype), whole(self.order))
         return dense.T.contiguous() if self.transposed else dense
 
     def hold(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
@@ -92,9 +132,21 @@ class QuantLayer(nn.Module):
             parameter = None if tensor is None else nn.Parameter(tensor.detach(), requires_grad=False)
             self._parameters[name] = parameter
 
+    def anchor(self, dtype: torch.dtype) -> None:
+        """Puts an empty parameter of `dtype` before the others."""
+        device = self.resident().qweight.device
+        empty = torch.empty(0, dtype=dtype, device="cpu" if device.type == "meta" else device)
+        others = {name: value for name, value in self._parameters.items() if name != ANCHOR}
+        self._parameters = {ANCHOR: nn.Parameter(empty, requires_grad=False), **others}
+
     def tie_to(self, owner: "QuantLayer") -> None:
         self.quant = owner.quant
         self._parameters.update({name: owner._parameters[name] for name in TENSOR_NAMES})
+        ours, theirs = (getattr(vars(layer).get("_hf_hook"), "weights_map", None) for layer in (self, owner))
+        if hasattr(ours, "dataset") and hasattr(theirs, "dataset"):  # both are offloaded, under the owner's names
+            index = ours.dataset.index
+            for name in (name for name in TENSOR_NAMES if theirs.prefix + name in index):
+                index.setdefault(ours.prefix + name, index[theirs.prefix + name])
 
     def swap_data(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
         """Changes the parameters in place, so that tied layers follow."""
@@ -104,7 +156,9 @@ class QuantLayer(nn.Module):
                 parameter.data = tensor
 
     def store(self, weight: QuantWeight) -> None:
-        self.swap_data(ops.to_resident(weight).tensors())
+        # An offloading hook swaps in a checkpoint's tensors, and may save those that it finds.
+        offloaded = weight.qweight.is_meta or getattr(vars(self).get("_hf_hook"), "offload", False)
+        self.swap_data(weight.tensors() if offloaded else ops.to_resident(weight).tensors())
 
     # Reading and writing `.weight`.
 
@@ -115,14 +169,34 @@ class QuantLayer(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
+            if name == "_hf_hook":
+                self._suit_hook(value)
+            elif name == "qweight" and is_sharded(value) and value.dim() == 4 and not value.is_cpu:
+                raise RuntimeError("Move a quantized model to its device with model.to(...) before fully_shard.")
         elif isinstance(value, LazyWeight) and value.is_whole() and value.layer.transposed == self.transposed:
             self.tie_to(value.layer)
         else:
             self.write(value)
 
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name == "_hf_hook" and not self.quant.loading:
+            self.store(self.stored())
+
+    def _suit_hook(self, hook: Any) -> None:
+        """accelerate has just placed this layer's tensors. It will bring offloaded ones back from the state dict."""
+        qweight = self.resident().qweight
+        if self.quant.loading or qweight.is_cpu or isinstance(getattr(hook, "weights_map", None), dict):
+            return
+        self.store(self.stored())
+        if qweight.is_meta:
+            self.anchor(self.quant.dtype)  # its scales are floats now
+
     def _accepts_write(self, at_run_time: bool) -> bool:
         if self.quant.loading and not at_run_time:
             return False
+        if is_sharded(self.resident().qweight) and not at_run_time:
+            raise RuntimeError("This quantized weight is sharded, and cannot be written. Do that in a single process.")
         if self.resident().qweight.is_meta and not at_run_time:
             raise RuntimeError("This quantized weight is offloaded, so a write would be lost. Load it on a device.")
         return True
@@ -155,18 +229,24 @@ class QuantLayer(nn.Module):
         if (factor := uniform_factor(old, new)) is not None:
             self.rescale(factor)
             return
-        old, new = (old.T, new.T) if self.transposed else (old, new)
-        self.store(rewritten(self.stored(), new.float() / self.quant.gain, changed=new != old))
+        wanted, changed = (new.T, (new != old).T) if self.transposed else (new, new != old)
+        self.store(rewritten(self.stored(), wanted.float() / self.quant.gain, changed))
+        sizes = (new, new - old, new - self.dense(old.dtype))
+        self.quant.writes += Writes(*(each.float().square().sum().item() for each in sizes))
 
     # nn.Module's hooks.
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """The model lists the anchor. accelerate and FSDP2 ask the layer, and would look for it in the state dict."""
+        return (pair for pair in super().named_parameters(*args, **kwargs) if not pair[0].endswith(ANCHOR))
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         qweight = self.resident().qweight
-        probe = fn(qweight.new_empty(0, dtype=self.quant.dtype))
+        probe = fn(torch.empty(0, dtype=self.quant.dtype, device=qweight.device))
         self.quant.dtype = probe.dtype
-        moves = probe.device != qweight.device and not self.quant.loading
+        moves = probe.device != qweight.device and not self.quant.loading and not is_sharded(qweight)
         if moves:
-            self.swap_data(self.stored().tensors())
+            self.swap_data(reference.to_resident(self.stored()).tensors())
         packed = {id(self._parameters[name]) for name in TENSOR_NAMES}
 
         def without_casting_packed(tensor: Tensor) -> Tensor:
@@ -174,7 +254,7 @@ class QuantLayer(nn.Module):
             return tensor.to(result.device) if id(tensor) in packed and result.dtype != tensor.dtype else result
 
         super()._apply(without_casting_packed, recurse)
-        if moves:
+        if moves and not probe.is_meta:
             self.store(self.stored())
         return self
 
@@ -182,7 +262,8 @@ class QuantLayer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.pop(prefix + ANCHOR, None)
         if not self.quant.loading:
-            destination.update({prefix + name: tensor.detach() for name, tensor in self.stored().tensors().items()})
+            for name, tensor in self.stored().tensors().items():
+                destination[prefix + name] = sharded_like(tensor.detach(), self._parameters[name])
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if self.quant.loading:
@@ -191,22 +272,28 @@ class QuantLayer(nn.Module):
         *_, errors = args
         if (anchor := self._parameters.get(ANCHOR)) is not None:
             state_dict[prefix + ANCHOR] = anchor
-        current = self.stored()
-        incoming = {name: state_dict[prefix + name] for name in TENSOR_NAMES if prefix + name in state_dict}
-        if incoming or prefix + "weight" in state_dict:
-            try:
-                current.check_replacement(incoming, prefix)
-                if prefix + "weight" in state_dict:
-                    self._check_descriptor(state_dict.pop(prefix + "weight"), prefix)
-            except ValueError as error:
-                errors.append(str(error))
-                return
-            # Loading copies into tensors of the incoming dtypes, which leaves the old ones whole.
-            blanks: dict[str, Any] = {
-                name: torch.empty_like(tensor, device=current.qweight.device) for name, tensor in incoming.items()
-            }
-            current = replace(current, **blanks)
-        self.swap_data(current.tensors())
+        incoming = {name: whole(state_dict[prefix + name]) for name in TENSOR_NAMES if prefix + name in state_dict}
+        if not incoming and prefix + "weight" not in state_dict:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            return
+        current, held = self.stored(), self.resident()
+        try:
+            current.check_replacement(incoming, prefix)
+            if prefix + "weight" in state_dict:
+                self._check_descriptor(state_dict.pop(prefix + "weight"), prefix)
+        except ValueError as error:
+            errors.append(str(error))
+            return
+        if is_sharded(held.qweight):  # FSDP2 holds on to these parameters, so their layout has to stay
+            weight = replace(current, **incoming)
+            resident = ops.to_resident(weight.to("cpu")) if held.is_tiled else reference.to_resident(weight)
+            for name, tensor in resident.tensors().items():
+                if tensor is not None:
+                    state_dict[prefix + name] = sharded_like(tensor, self._parameters[name])
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            return
+        # Loading copies into tensors of the incoming dtypes, which leaves the old ones whole.
+        self.swap_data({name: torch.empty_like(t, device=held.qweight.device) for name, t in incoming.items()})
         super()._load_from_state_dict(state_dict, prefix, *args)
         self.store(self.stored())
 

@@ -37,6 +37,7 @@ class LazyWeight(Tensor):
     """The weight of `layer`, or a view of it: its sizes and strides index the dense weight."""
 
     layer: "QuantLayer"
+    derived: bool  # from `layer.weight`, rather than being it
     _is_param = True  # so that it is an instance of nn.Parameter, as `get_parameter` demands
     _is_hf_initialized = True  # so that transformers does not initialise it again
 
@@ -50,7 +51,7 @@ class LazyWeight(Tensor):
             lazy = Tensor._make_wrapper_subclass(
                 LazyWeight, size, strides, offset, dtype=q.dtype, device=layer.resident().qweight.device
             )
-        lazy.layer = layer
+        lazy.layer, lazy.derived = layer, view is not None
         return lazy
 
     def _is_matrix(self, transposed: bool) -> bool:
@@ -75,6 +76,19 @@ class LazyWeight(Tensor):
             raise RuntimeError("Cannot rebind the data of a view of a quantized weight. Use copy_().")
         if not (isinstance(values, LazyWeight) and values.layer.quant is self.layer.quant and values.is_whole()):
             self.layer.write(values)
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        self.requires_grad_(wanted)
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode and not self.derived:  # nn.Parameter(weight.T), as in DoRA, asks it of a view in passing
+            raise RuntimeError("A quantized weight cannot be trained. Add a PEFT adapter, or call model.dequantize().")
+        return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({self.clone()!r})"
@@ -149,7 +163,7 @@ def _on_dense_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         layer.write(dense[layer])
     if not written and model_is_running():
         warn_once(
-            "this model's code reads the values of a quantized weight, which dequantizes that layer on every call. "
-            "The result is right; name the layer in skip if it is slow."
+            "this model's code, or an adapter such as DoRA, reads the values of a quantized weight, which dequantizes "
+            "that layer on every call. The result is right; name the layer in skip if it is slow."
         )
     return tree_map_only(Tensor, lambda tensor: lazy_of.get(id(tensor), tensor), result)
