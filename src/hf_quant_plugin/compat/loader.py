@@ -34,13 +34,18 @@ class Request:
     hub_options: dict[str, Any]  # for finding the tokenizer beside the model
 
 
-def _call_in_progress() -> Mapping[str, Any]:
+def _call_in_progress(function: str = "from_pretrained") -> Mapping[str, Any]:
     """No release gives a quantizer the options, and version 4 does not give it the files either. Without
     them a checkpoint cannot be checked before memory is allocated, so they are read from the caller."""
     frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == "from_pretrained" and "hf_quantizer" in frame.f_locals):
+    while frame and not (frame.f_code.co_name == function and "hf_quantizer" in frame.f_locals):
         frame = frame.f_back
     return frame.f_locals if frame else {}
+
+
+def folder_being_saved() -> Any:
+    """Where the `save_pretrained` call in progress writes, or None."""
+    return _call_in_progress("save_pretrained").get("save_directory")
 
 
 def files_opened_early() -> list[str]:

@@ -1,0 +1,43 @@
+"""A state dict for saving that does not double the model's memory.
+
+transformers wants every tensor before it writes the first, and the CPU kernel's codes must be copied to take
+the checkpoint's layout. The copies go to a temporary file, whose pages the system can drop.
+"""
+
+import mmap
+import shutil
+import tempfile
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.loader import folder_being_saved
+from ..nn.layer import QuantLayer
+
+MOST_IN_MEMORY = 256 << 20
+
+
+def spilled_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    modules = [module for _, module in model.named_modules(remove_duplicate=False)]
+    layers = [module for module in modules if isinstance(module, QuantLayer) and module.resident().is_tiled]
+    size, folder = sum(layer.resident().qweight.nbytes for layer in layers), folder_being_saved()
+    needed = size + sum(parameter.nbytes for parameter in model.parameters())  # the checkpoint must fit too
+    if size <= MOST_IN_MEMORY or folder is None or shutil.disk_usage(folder).free < 1.1 * needed:
+        return model.state_dict()
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(size)
+        room = memoryview(mmap.mmap(file.fileno(), size))
+
+    def spill(layer: nn.Module, tensors: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+        nonlocal room
+        codes = tensors[prefix + "qweight"]
+        if not codes.is_meta:
+            mapped, room = torch.frombuffer(room[: codes.nbytes], dtype=codes.dtype), room[codes.nbytes :]
+            tensors[prefix + "qweight"] = mapped.view_as(codes).copy_(codes)
+
+    with ExitStack() as hooks:
+        for layer in set(layers):
+            hooks.enter_context(layer.register_state_dict_post_hook(spill))
+        return model.state_dict()
