@@ -30,8 +30,6 @@ class Loading:
     """Checks the checkpoint against the empty model, and readies that model for it."""
 
     def __init__(self, model: Any, config: QuantConfig, pre_quantized: bool, request: loader.Request) -> None:
-        if request.is_distributed:
-            raise ValueError("hf_quant_plugin does not support tensor-parallel or sharded loading. Use device_map.")
         if not pre_quantized and (method := native.declared_quantization(request.files)):
             raise already_quantized(method)
         self.model, self.config, self.dtype = model, config, model.dtype

@@ -15,6 +15,9 @@ from .weight import Scheme
 # Below one tile of rows, scales and padding cost more than packing saves.
 _NARROWEST = 8
 
+# As the whole of `skip`, this loads a model dense, but checked and with the repairs for older code.
+EVERYTHING = ("*", "**")
+
 # The names of the layers that share one weight, embeddings first.
 Site = tuple[str, ...]
 
@@ -97,6 +100,8 @@ def other_matrices(model: nn.Module) -> dict[str, str]:
 
 def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[Site, Scheme | str]) -> None:
     """Refuses options that would do nothing, as they are nearly always mistakes."""
+    if config.skip == EVERYTHING:
+        return
     by_name = dict(model.named_modules(remove_duplicate=False))
     modules = [*by_name, *(name for site in decisions for name in site)]
     packed = [name for site, decision in decisions.items() if isinstance(decision, Scheme) for name in site]

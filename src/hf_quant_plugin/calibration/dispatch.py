@@ -1,11 +1,10 @@
 """Places a model where `device_map` asked, after calibration has had it on the CPU."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
-from accelerate.utils import get_balanced_memory
+from accelerate.utils import get_balanced_memory, offload_state_dict
 
 from ..nn.layer import QuantLayer
 
@@ -26,6 +25,8 @@ def place(model: Any, device_map: Any, max_memory: Any, offload_folder: Any) -> 
         if isinstance(layer, QuantLayer) and f"{name}.".startswith(leaving):
             # accelerate moves tensors behind the layer's back, and takes offloaded ones from the state dict.
             layer.swap_data(layer.stored().tensors())
-    if offload_folder is not None:  # accelerate would take the weights that an earlier model left there for ours
-        Path(offload_folder, "index.json").unlink(missing_ok=True)
+    on_disk = tuple(f"{name}.".lstrip(".") for name, to in device_map.items() if to == "disk")
+    if on_disk and offload_folder is not None:
+        # Left to itself, accelerate writes nothing for the name "", or where an earlier model has left an index.
+        offload_state_dict(offload_folder, {k: v for k, v in model.state_dict().items() if f"{k}.".startswith(on_disk)})
     dispatch_model(model, device_map, offload_dir=offload_folder, skip_keys=model._skip_keys_device_placement)

@@ -96,11 +96,9 @@ def quantize_layer(module: Any, weight: QuantWeight) -> QuantLayer:
 
 def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
     """`model.dtype` is that of the first float parameter. With the embeddings packed there may be none,
-    or only one kept in fp32; an empty parameter, which is never saved, then stands first."""
+    or only one kept in fp32, or an offloaded scale; an empty parameter, which is never saved, then stands first."""
     if next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
-        layer = next(module for module in model.modules() if isinstance(module, QuantLayer))
-        if not (qweight := layer.resident().qweight).is_meta:
-            layer.register_parameter(ANCHOR, nn.Parameter(qweight.new_empty(0, dtype=dtype), requires_grad=False))
+        next(module for module in model.modules() if isinstance(module, QuantLayer)).anchor(dtype)
 
 
 def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
