@@ -91,7 +91,8 @@ def test_an_import_goes_to_each_format_that_holds_it(name, holders, tmp_path):
             ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / format, source))
             assert ours.keys() == theirs.keys()
             differing = [key for key, tensor in theirs.items() if not torch.equal(ours[key], tensor)]
-            assert all(key.endswith(("round_zero", "compute_dtype", "lm_head.weight")) for key in differing), differing
+            in_v2_now = ["qzeros"] if name in ("gptq-3bit-g32", "gptq-4bit-g32-asym-actorder") else []
+            assert all(key.endswith(("round_zero", "compute_dtype", "head.weight", *in_v2_now)) for key in differing)
 
 
 @pytest.mark.parametrize(

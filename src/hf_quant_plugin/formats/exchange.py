@@ -39,7 +39,7 @@ class Contents:
     packed: Mapping[str, Layer]
     dense: Collection[str]  # the linear layers that are not packed
     dtype: torch.dtype
-    has_zero_of_zero: bool
+    symmetric: bool  # whether every layer is
 
     def main_rounding(self) -> Rounding:
         return Counter(layer.rounding for layer in self.packed.values()).most_common(1)[0][0]

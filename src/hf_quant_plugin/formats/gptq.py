@@ -1,6 +1,7 @@
 """GPTQ's layout, as AutoGPTQ and GPTQModel write it: our bit stream transposed, with zero points packed along outputs.
 
-Version 1 stores each zero point less one.
+Version 1 stores each zero point less one, so it has no room for 0. It is written only for symmetric models, as
+GPTQModel refuses any other version 1 file that it did not make.
 """
 
 import re
@@ -28,7 +29,7 @@ def _as_int32(words: Tensor) -> Tensor:
 
 
 def _zeros(words: Tensor, scheme: Scheme, foreign: Foreign, outputs: int) -> Tensor:
-    """`[groups, out]`. Version 1 has no room for a zero point of 0, and its writers differ on what they store."""
+    """`[groups, out]`. The writers of version 1 differ on what they store for a zero point of 0."""
     bits = scheme.bits
     if foreign.variant == "v2":
         return unpack(_as_int32(words), bits, outputs)
@@ -93,7 +94,7 @@ def write(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
     zeros = exchange.whole_zeros(weight).T
     return {
         "qweight": qweight.T,
-        "qzeros": pack(zeros if contents.has_zero_of_zero else zeros - 1, weight.bits),
+        "qzeros": pack(zeros - 1 if contents.symmetric else zeros, weight.bits),
         "scales": exchange.stored_scale(weight, contents.dtype).T,
         "g_idx": in_input_order(torch.arange(inputs, dtype=torch.int32) // weight.group_size, order),
     }
@@ -116,7 +117,7 @@ def settings(contents: Contents) -> dict[str, Any]:
         **dict(zip(keys, main, strict=True)),
         "desc_act": any(layer.has_order for layer in contents.packed.values()),
         "lm_head": any(layer.kind == "head" for layer in contents.packed.values()),
-        "checkpoint_format": "gptq_v2" if contents.has_zero_of_zero else "gptq",
+        "checkpoint_format": "gptq" if contents.symmetric else "gptq_v2",
         "pack_dtype": "int32",
         **({"dynamic": dynamic} if dynamic else {}),
     }

@@ -32,7 +32,7 @@ def objections(format: str, contents: Contents) -> Iterator[str]:
     if any(layer.inputs % layer.rounding[1] for layer in layers):
         yield "its kernels need a group_size that divides every layer's inputs"
     if any(layer.has_order for layer in layers):
-        yield "it ignores act-order (g_idx), and would give wrong results; quantize the original with method='gptq'"
+        yield "it does not run act-order groups (desc_act); quantize the original with method='gptq'"
     fused: dict[tuple[str, str], set[Rounding | None]] = defaultdict(set)
     for name in (*contents.packed, *contents.dense):
         path, _, leaf = name.rpartition(".")

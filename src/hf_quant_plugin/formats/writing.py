@@ -114,14 +114,14 @@ def _dense_layers(model: Any, tensors: dict[str, Tensor]) -> set[str]:
 
 def _contents(model: Any, format: str, dense: dict[str, Tensor]) -> Contents:
     """Raises if the format cannot hold some layer."""
-    packed, has_zero_of_zero = {}, False
+    packed = {}
     for name, weight, kind in _packed_weights(model):
         check_layer(format, name, weight, kind)
         if f"{name}.weight" in dense:
             raise ValueError(f"Cannot export {name}: only some of its parts are quantized. Change skip.")
         packed[name] = exchange.layer_of(weight, kind, model.hf_quantizer.quantization_config.group_size)
-        has_zero_of_zero |= weight.zero_point is not None and not weight.zero_point.all()
-    return Contents(packed, _dense_layers(model, dense), model.dtype, has_zero_of_zero)
+    symmetric = all(layer.rounding[2] for layer in packed.values())
+    return Contents(packed, _dense_layers(model, dense), model.dtype, symmetric)
 
 
 def _save_shards(layers: Iterator[dict[str, Tensor]], folder: Path) -> None:
