@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from transformers.quantizers import HfQuantizer
 
-from . import card, fusion
+from . import card, fusion, parallel
 from .calibration.dispatch import place
 from .checks import check_limits
-from .compat import loader, registration, remote_code
+from .compat import distributed, loader, peft, registration, remote_code
 from .config import QuantConfig, as_saved, needs_data, resolved
 from .formats.native import read_index
+from .formats.spill import spilled_state_dict
 from .loading import Loading
 from .nn.convert import dequantize_layers
 from .nn.layer import QuantLayer
@@ -43,8 +44,10 @@ class Quantizer(HfQuantizer):
     update_tp_plan = update_attn_implementation
 
     def update_device_map(self, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        """Calibration wants the dense model on the CPU, where it is only mapped. It is placed once it is packed."""
-        if self.pre_quantized or not needs_data(self.quantization_config):
+        """Calibration wants the dense model on the CPU, where it is only mapped. It is placed once it is packed,
+        and so is a model that is to be sharded."""
+        calibrates = not self.pre_quantized and needs_data(self.quantization_config)
+        if not calibrates and not distributed.is_requested():
             return device_map
         self._device_map = device_map
         return None
@@ -53,6 +56,8 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
         request = loader.current_request(kwargs.get("checkpoint_files"))
+        if request.is_distributed:
+            parallel.prepare(model)
         self._loading = Loading(model, self.quantization_config, self.pre_quantized, request)
 
     def param_needs_quantization(self, model: Any, param_name: str, *args: Any, **kwargs: Any) -> bool:
@@ -73,7 +78,9 @@ class Quantizer(HfQuantizer):
         loading.finish()
         self.reasons = loading.reasons
         self._write_counts = loading.write_counts
-        if self._device_map is not None:
+        if loading.request.is_distributed:
+            parallel.distribute(model, self._device_map)
+        elif self._device_map is not None:
             place(model, self._device_map, loading.request.max_memory, loading.request.offload_folder)
         if self.quantization_config.scale_only:
             self.remove_quantization_config(model)
@@ -81,7 +88,8 @@ class Quantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config = as_saved(self.quantization_config)
         registration.add_notice(model.config)
         card.attach(model)
-        if self.quantization_config.fuse:
+        peft.attach(model)
+        if self.quantization_config.fuse and not loading.request.is_distributed:
             fusion.fuse(model)
         return model
 
@@ -104,7 +112,7 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, Tensor], Any]:
         """The state dict, with each packed weight once and its descriptor beside it."""
-        tensors, saved = model.state_dict(), set()
+        tensors, saved = spilled_state_dict(model), set()
         layers = [pair for pair in model.named_modules(remove_duplicate=False) if isinstance(pair[1], QuantLayer)]
         if any(layer.quant.gain != 1 for _, layer in layers):
             remote_code.check_no_dense_rescale(model, self._write_counts)
@@ -124,6 +132,7 @@ class Quantizer(HfQuantizer):
         self.remove_quantization_config(model)
         registration.remove_notice(model.config)
         card.detach(model)
+        peft.detach(model)
         return model if dtype is None else model.to(dtype)
 
     def is_serializable(self, safe_serialization: bool | None = True, *args: Any, **kwargs: Any) -> bool:
@@ -141,3 +150,5 @@ class Quantizer(HfQuantizer):
 
 
 registration.register(Quantizer)
+distributed.register()
+peft.register()

@@ -194,6 +194,7 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
     return finish(NULL);
 }
 
+#include "module_experts.h"
 #include "module_fused.h"
 
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
@@ -201,6 +202,7 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
 static PyMethodDef methods[] = {
     {"linear", FAST(linear), "Writes x @ weight.T + bias into y."},
     {"rows", FAST(rows), "Writes the chosen rows of the weight into dense, in fp32."},
+    {"experts", FAST(experts), "Writes each row of x times the expert that it chose into y."},
     {"repack", FAST(repack), "Converts between the bit stream and tiles."},
     {"branch", FAST(branch), "Writes an MLP, or one layer, with its norms and residual into y."},
     {"heads", FAST(heads), "Writes the queries, keys and values of x."},
