@@ -11,7 +11,7 @@ from ..weight import QuantWeight, row_slabs
 from .resident import Resident, as_bytes, as_floats
 
 # The most dense values that exist at once.
-_SLAB_ELEMENTS = 1 << 21
+SLAB_ELEMENTS = 1 << 21
 
 RowLookup = Callable[[Resident, Tensor], Tensor]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,7 +44,7 @@ def dense_slab(lookup: RowLookup, w: Resident, slab: slice) -> Tensor:
 
 
 def slabs(w: Resident) -> list[slice]:
-    return list(row_slabs(w.out_features, w.in_features, _SLAB_ELEMENTS))
+    return list(row_slabs(w.out_features, w.in_features, SLAB_ELEMENTS))
 
 
 def linear(x: Tensor, w: Resident, bias: Tensor | None, lookup: RowLookup = rows) -> Tensor:
@@ -80,7 +80,7 @@ def expert_linear(x: Tensor, w: Resident, expert_index: Tensor, height: int) -> 
     with torch.autocast(x.device.type, enabled=False):
         for tokens, expert in passes:
             chosen = (expert_index[tokens] == expert)[:, None]
-            for slab in row_slabs(height, w.in_features, _SLAB_ELEMENTS):
+            for slab in row_slabs(height, w.in_features, SLAB_ELEMENTS):
                 dense = rows(w, expert * height + torch.arange(slab.start, slab.stop, device=x.device))
                 y[tokens, slab] = torch.where(chosen, inputs[tokens] @ dense.to(inputs.dtype).T, y[tokens, slab])
     return y

@@ -1,0 +1,127 @@
+"""Compiles a variant, and compares it with plain torch on the CPU before it is trusted.
+
+The problem is made up, since the first real one may be all zeros. It is small, yet has several tiles and a ragged
+edge each way, and it runs the very binary that real ones will: sizes other than the inputs' come at run time.
+"""
+
+import zlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...packing import pack
+from ...weight import QuantWeight
+from ..reference import ACTIVATIONS
+from .dense import Dense
+from .dot import Dot
+from .gemv import Gemv
+from .variants import Form, Layer, Variant, ceil_div
+
+_KERNELS = {"gemv": Gemv, "dot": Dot, "dense": Dense}
+_GAIN = 0.5
+_EXPERTS = 3
+
+
+class Mismatch(Exception):
+    pass
+
+
+def checked(variant: Variant, device: torch.device, processors: int) -> Any:
+    """The variant, ready to call. Raises if it does not compile or is wrong."""
+    kernel = _KERNELS[variant.kernel](variant, processors)
+    with torch.device("cpu"), torch.no_grad():
+        probe = _Probe(variant, device)
+        for found, expected, allowed in (probe.rows if variant.kernel == "dense" else probe.products)(kernel):
+            wrong = ~(
+                (found.cpu().double() - expected).abs() <= allowed + torch.finfo(found.dtype).eps * expected.abs()
+            )
+            if wrong.any():
+                raise Mismatch(f"{int(wrong.sum())} of {wrong.numel()} results differ from plain torch's")
+    return kernel
+
+
+# What the kernel gave, what it should give, and the error allowed beside the result's own rounding.
+_Comparison = tuple[Tensor, Tensor, Tensor | float]
+
+
+class _Probe:
+    def __init__(self, variant: Variant, device: torch.device) -> None:
+        self.variant, self.device = variant, device
+        # With a seed for each variant, no right answer can be left in memory from the last check.
+        self.generator = torch.Generator().manual_seed(zlib.crc32(repr(variant).encode()))
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator)
+
+    def signs(self, *shape: int) -> Tensor:
+        return 2.0 * self.integers(0, 2, *shape).double() - 1
+
+    def values(self, size: float, *shape: int) -> Tensor:
+        """None is near zero, so that every term of a sum counts."""
+        return (self.signs(*shape) * self.integers(512, 1536, *shape) * (size / 1024)).to(self.variant.dtype)
+
+    def blank(self, *shape: int) -> Tensor:
+        return torch.full(shape, torch.nan, dtype=self.variant.dtype, device=self.device)
+
+    def layer(self, form: Form, height: int, experts: int = 1) -> tuple[Layer, Tensor, Tensor]:
+        """A layer, with its weight and bias in float64. Every dtype holds the weight exactly, so a product has
+        only the error of its fp32 sums, and one wrong term shows."""
+        size, bits = form.in_features, form.bits
+        groups = (experts * height, ceil_div(size, form.group_size))
+        qweight = pack(self.integers(0, 1 << bits, experts * height, size).to(torch.uint8), bits)
+        scale = (self.signs(*groups) * 2 ** self.integers(0, 3, *groups) / 2**bits).to(form.scale)
+        weight = QuantWeight(qweight, scale, None, None, size, bits, form.group_size)
+        if form.zero_point is not None:
+            weight = replace(weight, zero_point=self.integers(0, 256, *groups).to(torch.uint8))
+            if form.zero_point.is_floating_point:
+                weight = replace(weight, zero_point=weight.zero().to(form.zero_point))
+        if form.has_input_scale:
+            weight = replace(weight, input_scale=(2 ** self.integers(0, 3, size)).float() / 2)
+        bias = self.values(1, height) if form.has_bias else None
+        tensors = (qweight, scale, weight.zero_point, weight.input_scale, bias)
+        moved: list[Any] = [(qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
+        layer = Layer._make((*moved, height, _GAIN))
+        return layer, _GAIN * weight.dequantize().double(), torch.zeros(height) if bias is None else bias.double()
+
+    def rows(self, kernel: Any) -> list[_Comparison]:
+        (form,), count = self.variant.forms, 2 * self.variant.tiles.outputs + 3
+        layer, weight, _ = self.layer(form, count + 5)
+        found = self.blank(count, form.in_features)
+        if self.variant.indexed:
+            index = self.integers(0, len(weight), count)
+            kernel(layer, found, index=index.to(self.device))
+            return [(found, weight[index], 0.0)]
+        kernel(layer, found, 5)
+        return [(found, weight[5:], 0.0)]
+
+    def products(self, kernel: Any) -> list[_Comparison]:
+        variant, size = self.variant, self.variant.forms[0].in_features
+        rows, experts, routing = variant.tiles.rows + 2, 1, ()
+        index = torch.zeros(rows, dtype=torch.int64)
+        if variant.indexed:
+            # One expert has more than a tile of rows, one has none, and two rows name no expert.
+            index = torch.tensor([2, _EXPERTS, 0, -1, 0] + [2] * variant.tiles.rows)
+            rows, experts, routing = len(index), _EXPERTS, (index.to(self.device), _EXPERTS)
+        x = self.values(size**-0.5, rows, size)
+        named = ((index >= 0) & (index < experts))[:, None]
+        layers, results = [], []
+        for place, form in enumerate(variant.forms):
+            height = variant.tiles.outputs + 3 + (0 if variant.activation else place)
+            layer, weight, bias = self.layer(form, height, experts)
+            chosen = (torch.arange(rows), index.clamp(0, experts - 1))
+            sums, sizes = (
+                (inputs @ matrix.T).view(rows, experts, height)[chosen] * named
+                for inputs, matrix in ((x.double(), weight), (x.double().abs(), weight.abs()))
+            )
+            layers.append(layer)
+            results.append((sums + bias, 1e-5 * (sizes + 1)))
+        if variant.activation:
+            (gate, gate_error), (up, up_error) = results
+            results = [
+                (ACTIVATIONS[variant.activation](gate) * up, 2 * (gate_error * up.abs() + up_error * gate.abs()))
+            ]
+        ys = [self.blank(*expected.shape) for expected, _ in results]
+        kernel(x.to(self.device), layers, ys, rows, *routing)
+        return [(y, expected, allowed + 1e-6) for y, (expected, allowed) in zip(ys, results, strict=True)]

@@ -1,0 +1,167 @@
+"""What a kernel is compiled for, and the rules that choose a kernel and its tiles.
+
+The numbers come from the compiled code's registers and instructions. None has been tuned on a GPU.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_GEMV_ROWS = 4
+# Each row unpacks the weight again. From the third row on, that only pays while a launch costs as much.
+MAX_GEMV_WORK = 1 << 26
+# The dot kernel unpacks the weight for every 64 rows, which costs less than writing it out and reading it back.
+MAX_DOT_ROWS = 256
+MAX_SPLITS = 8
+PROGRAMS_PER_PROCESSOR = 3
+
+
+class Form(NamedTuple):
+    """All that a kernel is told about a layer when it is compiled. Its height and gain come at run time."""
+
+    in_features: int
+    bits: int
+    group_size: int
+    scale: torch.dtype
+    zero_point: torch.dtype | None
+    has_input_scale: bool
+    has_bias: bool
+
+    @property
+    def run(self) -> int:
+        """The largest power of two such that no aligned run of that many codes crosses a group."""
+        return 1 << 30 if self.group_size >= self.in_features else self.group_size & -self.group_size
+
+    @property
+    def window(self) -> int:
+        """How many codes are read as one integer."""
+        return min(self.run, 8 if self.bits <= 4 else 4)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether windows are whole integers in memory, and several share a scale."""
+        return self.window * self.bits in (8, 16, 32) and self.run >= 4 * self.window
+
+    @property
+    def per_thread(self) -> int:
+        """How many codes of an output one thread loads at once."""
+        return self.window * (4 if self.is_regular else 1)
+
+
+class Layer(NamedTuple):
+    """The rest of a layer. `qweight` stands in for a tensor that it lacks, since Triton 3.6 takes no None here."""
+
+    qweight: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    input_scale: Tensor
+    bias: Tensor
+    height: int  # its outputs, or one expert's
+    gain: float
+
+
+class Tiles(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int = 1
+
+
+class Variant(NamedTuple):
+    """One compiled kernel. It is checked before its first use on each device."""
+
+    kernel: str  # "gemv", "dot" or "dense"
+    dtype: torch.dtype
+    forms: tuple[Form, ...]  # of layers that share an input
+    tiles: Tiles
+    activation: str | None = None  # makes one output of two layers: activation(first) * second
+    split: bool = False  # programs share out the inputs, and a second kernel adds up their sums
+    indexed: bool = False  # an index names each row's expert, or the rows to look up
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def for_products(
+    dtype: torch.dtype,
+    forms: tuple[Form, ...],
+    heights: tuple[int, ...],
+    rows: int,
+    activation: str | None,
+    processors: int,
+) -> Variant | None:
+    """None where it is better to dequantize and let torch multiply."""
+    has_dot = dtype != torch.float32  # tensor cores would round it
+    work = rows * sum(heights) * forms[0].in_features
+    if rows <= MAX_GEMV_ROWS and (rows <= 2 or work <= MAX_GEMV_WORK or not has_dot):
+        return gemv(dtype, forms)._replace(activation=activation)
+    if rows > MAX_DOT_ROWS or not has_dot:
+        return None
+    variant = dot(dtype, forms, rows)
+    split = activation is not None or splits(variant, heights, rows, processors) > 1
+    return variant._replace(activation=activation, split=split)
+
+
+def for_experts(dtype: torch.dtype, form: Form, rows: int, experts: int) -> Variant:
+    """Sorting rows by expert pays once several share each."""
+    few = rows <= 2 * experts or dtype == torch.float32
+    return (gemv(dtype, (form,)) if few else dot(dtype, (form,), ceil_div(rows, experts)))._replace(indexed=True)
+
+
+def gemv(dtype: torch.dtype, forms: tuple[Form, ...]) -> Variant:
+    """A thread takes a few windows of eight outputs, so that each input it prepares is used eight times."""
+    size = forms[0].in_features
+    per_warp = 32 * min(form.per_thread for form in forms)
+    most = (4, 2) if all(form.is_regular for form in forms) else (8, 4, 2)
+    # As many warps as leave little of the last step empty.
+    warps = next((count for count in most if -size % (count * per_warp) <= size // 4), 1)
+    return Variant("gemv", dtype, forms, Tiles(1, 8, warps * per_warp, warps))
+
+
+def dot(dtype: torch.dtype, forms: tuple[Form, ...], rows: int) -> Variant:
+    inputs = min(128 if form.is_regular else max(16, 8 * form.window) for form in forms)
+    if rows > 32:  # the sums take the registers that a longer step would
+        return Variant("dot", dtype, forms, Tiles(64, 64, min(64, inputs), 4, 3))
+    return Variant("dot", dtype, forms, Tiles(16 if rows <= 16 else 32, 64, inputs, 4, 3))
+
+
+def dense(dtype: torch.dtype, form: Form, indexed: bool) -> Variant:
+    return Variant("dense", dtype, (form,), Tiles(1, 8, 64 * form.window, 4), indexed=indexed)
+
+
+def splits(variant: Variant, heights: tuple[int, ...], rows: int, processors: int) -> int:
+    """Into how many parts to cut the inputs, so that one wave of programs fills the device."""
+    tiles = variant.tiles
+    programs = ceil_div(rows, tiles.rows) * sum(ceil_div(height, tiles.outputs) for height in heights)
+    enough_steps = variant.forms[0].in_features // (4 * tiles.inputs)
+    return max(1, min(MAX_SPLITS, PROGRAMS_PER_PROCESSOR * processors // programs, enough_steps))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a kernel reads one layer: in steps, which hold chunks, which hold windows. Each is a number of codes."""
+
+    inputs: int
+    bits: int
+    group_size: int
+    step: int
+    chunk: int  # has one scale
+    window: int
+    has_zero_point: bool
+    has_input_scale: bool
+    has_bias: bool
+
+
+def readings(variant: Variant) -> tuple[Reading, ...]:
+    step = variant.tiles.inputs
+
+    def reading(form: Form) -> Reading:
+        chunk = form.per_thread if variant.kernel == "gemv" else min(form.run, step)
+        has = (form.zero_point is not None, form.has_input_scale, form.has_bias)
+        return Reading(form.in_features, form.bits, form.group_size, step, chunk, form.window, *has)
+
+    return tuple(map(reading, variant.forms))

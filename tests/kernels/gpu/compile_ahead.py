@@ -1,0 +1,78 @@
+"""Compiles variants for GPUs that are not here, and prints each binary's resources as a line of JSON.
+
+It is a script because Triton cannot compile in a process where its interpreter is on. With `all`, it takes every
+bit width and more.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hf_quant_plugin.kernels.triton import check, variants
+from hf_quant_plugin.kernels.triton.binary import Binary
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+BFLOAT, HALF = torch.bfloat16, torch.float16
+
+
+def form(bits=4, group_size=64, in_=4096, **changes):
+    return variants.Form(in_, bits, group_size, HALF, torch.uint8, True, False)._replace(**changes)
+
+
+def each_kernel(each, dtype=BFLOAT, rows=(16,)):
+    dots = [variants.dot(dtype, (each,), count)._replace(split=count == 16) for count in rows]
+    return [variants.gemv(dtype, (each,)), *dots, variants.dense(dtype, each, indexed=False)]
+
+
+def chosen(everything):
+    yield from each_kernel(form(), rows=(16, 64))
+    if not everything:
+        return
+    for bits in (1, 2, 3, 5, 6, 7, 8):
+        yield from each_kernel(form(bits), HALF if bits % 2 else BFLOAT, rows=(16, 64))
+    yield from each_kernel(form(in_=14336), rows=(32,))
+    yield from each_kernel(form(group_size=32, in_=2880, zero_point=HALF, has_input_scale=False, has_bias=True))
+    yield from each_kernel(form(group_size=4096, scale=torch.float32, zero_point=None))
+    yield from each_kernel(form(3, group_size=25, in_=1001))
+    yield from each_kernel(form(group_size=16))
+    yield variants.gemv(torch.float32, (form(),))
+    yield variants.dense(torch.float32, form(6), indexed=True)
+    for rows in (1, 16):
+        yield variants.for_products(BFLOAT, (form(),) * 3, (4096, 1024, 1024), rows, None, 132)
+        yield variants.for_products(BFLOAT, (form(),) * 2, (14336, 14336), rows, "silu", 132)
+    for rows in (8, 1024, 16384):
+        yield variants.for_experts(BFLOAT, form(in_=2048, has_input_scale=False), rows, 128)
+
+
+def resources(compiled):
+    if "amdgcn" in compiled.asm:
+        registers, spilled = (
+            int(re.search(rf"\.{name}: +(\d+)", compiled.asm["amdgcn"])[1])
+            for name in ("vgpr_count", "private_segment_fixed_size")
+        )
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+            file.write(compiled.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"registers": registers, "spilled": spilled, "shared": compiled.metadata.shared}
+
+
+def compile_instead(binary, grid, *arguments):
+    for name, target in TARGETS.items():
+        found = resources(binary.compile(arguments, GPUTarget(*target)))
+        print(json.dumps({"kernel": binary.kernel.__name__, "target": name, **found, "for": str(variant)}), flush=True)
+
+
+if __name__ == "__main__":
+    Binary.__call__ = compile_instead
+    for variant in chosen("all" in sys.argv):
+        with suppress(check.Mismatch):  # nothing ran
+            check.checked(variant, torch.device("cpu"), 132)
