@@ -7,6 +7,7 @@ transformers then shards what is dense and adds the collectives, and packed laye
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def prepare(model: Any) -> None:
 def distribute(model: Any, device_map: Any) -> None:
     """Once the model is packed."""
     device = torch.device(device_map[""] if isinstance(device_map, dict) else device_map)
-    shard_dense = distributed.deferred(model)
+    shard_dense = partial(_untied, model, distributed.deferred(model))
     layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
     if ranks := distributed.sizes(model).get("tp_size"):
         _split_tensors(model, layers, shard_dense, torch.distributed.get_rank(), ranks)
@@ -53,12 +54,29 @@ def distribute(model: Any, device_map: Any) -> None:
     model.to(device)
 
 
+def _untied(model: nn.Module, shard: Callable[[], Any]) -> None:
+    """transformers expects to shard a model before it ties it."""
+    slots: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                slots.setdefault(parameter, []).append((module._parameters, name))
+    ties = [group for group in slots.values() if len(group) > 1]
+    slots.clear()  # or every whole tensor would outlive its sharding
+    for table, name in (slot for _, *others in ties for slot in others):
+        table[name] = nn.Parameter(table[name].detach(), table[name].requires_grad)
+    shard()
+    for (owner, leaf), *others in ties:
+        for table, name in others:
+            if getattr(table[name], "placements", None) == getattr(owner[leaf], "placements", None):
+                table[name] = owner[leaf]
+
+
 def _split_tensors(
     model: Any, layers: dict[str, QuantLayer], shard_dense: Callable[[], Any], rank: int, ranks: int
 ) -> None:
     tables = {id(layer.quant) for layer in layers.values() if isinstance(layer, nn.Embedding)}
     held = {layer: dict(layer._parameters) for layer in layers.values()}
-    ties = _dense_ties(model)
     for layer in layers.values():  # out of transformers' sight; only a bias is for it to cut
         hidden = (name for name in held[layer] if name != "bias" or id(layer.quant) in tables)
         layer._parameters.update(dict.fromkeys(hidden))
@@ -71,20 +89,6 @@ def _split_tensors(
             vars(layer).pop("forward", None)
         elif style not in _UNSPLIT:
             _keep_part(name, layer, style in _BY_OUTPUTS, rank, ranks)
-    for names in ties:  # each was cut by itself
-        first, *others = (model.get_parameter(name) for name in names)
-        for name, other in zip(names[1:], others, strict=True):
-            if getattr(other, "placements", None) == getattr(first, "placements", None):
-                path, _, leaf = name.rpartition(".")
-                model.get_submodule(path)._parameters[leaf] = first
-
-
-def _dense_ties(model: nn.Module) -> list[list[str]]:
-    names: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.is_floating_point():
-            names.setdefault(parameter, []).append(name)
-    return [group for group in names.values() if len(group) > 1]
 
 
 def _check_style(model: Any, name: str, layer: QuantLayer, style: str | None, is_table: bool) -> None:

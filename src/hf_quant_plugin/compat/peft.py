@@ -14,11 +14,13 @@ from torch import nn
 from ..config import QUANT_METHOD, QuantConfig
 from ..log import warn_once
 from ..nn.convert import dequantize_layers
+from ..nn.experts import stack_views
 from ..nn.layer import QuantLayer, Writes
 from .importing import when_imported
 
 # In adapter_config.json. Where the plugin is not imported, PEFT warns of a key that it does not know and quotes it.
 BASE_KEY = "trained_on_a_base_quantized_by_hf_quant_plugin"
+_EXPERTS = "They take no adapter; to train them, load them dense with QuantConfig(skip=...)."
 
 
 def register() -> None:
@@ -117,9 +119,23 @@ def _point_out_the_embeddings(stock: Any, model: Any, *args: Any, **kwargs: Any)
 
 
 def _inject_adapter(stock: Any, tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    _introduce(tuner.peft_config[adapter_name], model)
+    _introduce(config := tuner.peft_config[adapter_name], model)
+    paths = {module: name for name, module in model.named_modules()}
+    stacks = [f".{paths[holder]}.{leaf}" for holder, leaf, _ in stack_views(model)]
+    for target in _targets_among(config, stacks):  # PEFT would find no such parameter, and go on without it
+        raise ValueError(f"target_parameters has {target!r}, which names packed experts. {_EXPERTS}")
     with _reporting_writes(model, "initialising this adapter", "Use an initialisation that leaves the base alone."):
-        return stock(tuner, model, adapter_name, *args, **kwargs)
+        result = stock(tuner, model, adapter_name, *args, **kwargs)
+    if stacks:
+        warn_once(f"this model has packed experts. {_EXPERTS}")
+    if added := _targets_among(config, stacks):  # by PEFT, for names such as up_proj; they must not be saved
+        config.target_parameters = sorted(set(config.target_parameters) - set(added))
+    return result
+
+
+def _targets_among(config: Any, names: list[str]) -> list[str]:
+    targets = getattr(config, "target_parameters", None) or ()
+    return [target for target in targets if any(name.endswith(f".{target}") for name in names)]
 
 
 def _add_adapter(stock: Any, model: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any) -> Any:
