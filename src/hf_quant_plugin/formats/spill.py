@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from ..compat.loader import folder_being_saved
 from ..nn.layer import QuantLayer
+from ..nn.shards import is_sharded
 
 MOST_IN_MEMORY = 256 << 20
 
 
 def spilled_state_dict(model: nn.Module) -> dict[str, Tensor]:
     modules = [module for _, module in model.named_modules(remove_duplicate=False)]
-    layers = [module for module in modules if isinstance(module, QuantLayer) and module.resident().is_tiled]
+    packed = [(module, module.resident()) for module in modules if isinstance(module, QuantLayer)]
+    layers = [layer for layer, w in packed if w.is_tiled and not is_sharded(w.qweight)]
     size, folder = sum(layer.resident().qweight.nbytes for layer in layers), folder_being_saved()
     needed = size + sum(parameter.nbytes for parameter in model.parameters())  # the checkpoint must fit too
     if size <= MOST_IN_MEMORY or folder is None or shutil.disk_usage(folder).free < 1.1 * needed:
