@@ -31,6 +31,13 @@ def test_the_figures_match_plain_torch(models):
     assert found.top1_agreement == pytest.approx(agreement, abs=0.004)
 
 
+def test_a_bf16_reference_gives_its_own_perplexity(tiny):
+    model, ids = load(tiny(), dtype=torch.bfloat16), torch.randint(123, (1, 100))
+    with torch.no_grad():
+        expected = model(ids, labels=ids).loss.exp().item()
+    assert evaluate(model, model, ids).reference_perplexity == pytest.approx(expected, rel=1e-4)
+
+
 def test_training_mode_is_suspended_and_restored(tiny):
     model = load(tiny("gpt2")).train()  # it has dropout, and a context of 64
     found = evaluate(model, model, list(range(100)))

@@ -1,3 +1,4 @@
+from math import prod
 from xml.etree import ElementTree
 
 from safetensors.torch import load_file
@@ -24,6 +25,12 @@ def test_the_table_folds_repeated_layers_and_gives_reasons(tiny):
     assert lines[lines["lm_head"][-1]][-1] == "embedding_bits"
 
 
+def test_fusion_is_noted_once_for_the_layers_that_share_it(tiny):
+    fused, plain = (report(quantize(tiny(), fuse=fuse)) for fuse in (True, False))
+    assert {layer.fusion for layer in fused.layers if layer.bits} == {"block"}
+    assert str(fused).count("fused: block") == 1 and "fused" not in str(plain)
+
+
 def test_a_notebook_gets_a_table_in_which_names_stay_text():
     model = nn.ModuleDict({"<script>&": nn.Linear(8, 16)})
     page = ElementTree.fromstring(f"<div>{report(model)._repr_html_()}</div>")
@@ -33,3 +40,11 @@ def test_a_notebook_gets_a_table_in_which_names_stay_text():
 def test_a_dense_model_is_reported_as_such(tiny):
     found = report(load(tiny()))
     assert found.method is None and {layer.reason for layer in found.layers} == {"the model is not quantized"}
+
+
+def test_experts_and_routers_are_named_for_what_they_are(tiny):
+    layers = report(quantize(tiny("mixtral"))).layers
+    experts = [layer for layer in layers if ".experts." in layer.name]
+    assert {layer.bits for layer in experts} == {4} and not any("packed_" in layer.name for layer in experts)
+    assert sum(prod(layer.shape) for layer in experts) == 2 * 8 * 3 * 64 * 96
+    assert [layer.reason for layer in layers if layer.shape == (8, 96)] == ["router", "router"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .compat.tokenizer import load_tokenizer
 
 MAX_TEXT_BYTES = 100_000_000
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
 _CHUNK = 128
+_SLAB_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,12 @@ def evaluate(
     for name, value in (("model", model), ("reference", reference)):
         if not isinstance(value, nn.Module):
             raise TypeError(f"{name} must be a loaded model, not {type(value).__name__}.")
-    ids = _token_ids(text, tokenizer, reference)
-    context = getattr(reference.config.get_text_config(), "max_position_embeddings", None) or -1
-    length = min(window_length, len(ids), context if context > 1 else window_length)
+    ids = token_ids(text, tokenizer, reference)
+    length = min(window_length, len(ids), context_length(reference.config))
     count = min(windows, len(ids) // length)
     stride = (len(ids) - length) // count
 
-    with torch.no_grad(), _in_eval_mode(model, reference):
+    with torch.no_grad(), _in_eval_mode(model, reference), _HalfProductsInFloat():
         totals = sum(_score(model, reference, ids[i * stride :][:length]) for i in range(count))
     kl, agreeing, loss, reference_loss = torch.as_tensor(totals).tolist()
     tokens, predicted = count * length, count * (length - 1)
@@ -67,7 +69,37 @@ def evaluate(
     )
 
 
-def _token_ids(text: Any, tokenizer: Any, reference: Any) -> Tensor:
+def context_length(config: Any) -> int:
+    """The most tokens that a model takes. A recurrent one has no limit."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    return context if context > 1 else sys.maxsize
+
+
+@torch.no_grad()
+def error_by_block(model: Any, reference: Any, window: Tensor) -> list[float]:
+    """The relative error of the hidden state after each block, as a mean over tokens. Weights cannot be
+    compared instead, as AWQ moves scales from layer to layer."""
+    with _in_eval_mode(model, reference), _HalfProductsInFloat():
+        outputs = [m(input_ids=window[None].to(m.device), output_hidden_states=True) for m in (model, reference)]
+    ours, theirs = ([x.float().cpu() for x in getattr(each, "hidden_states", None) or ()][1:] for each in outputs)
+    if [x.shape for x in ours] != [x.shape for x in theirs]:
+        return []
+    return [((x - y).norm(dim=-1) / y.norm(dim=-1)).nanmean().item() for x, y in zip(ours, theirs, strict=True)]
+
+
+class _HalfProductsInFloat(TorchFunctionMode):
+    """Most CPUs multiply fp16 and bf16 matrices many times slower than fp32 ones, and add up in fp32 anyway."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear and not kwargs and type(args[1]) is nn.Parameter:
+            x, weight, bias = (*args, None)[:3]
+            if weight.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype and weight.itemsize == 2:
+                y = torch.cat([function(x.float(), slab.float()) for slab in weight.split(_SLAB_ROWS)], -1)
+                return (y if bias is None else y.add_(bias)).to(x.dtype)
+        return function(*args, **(kwargs or {}))
+
+
+def token_ids(text: Any, tokenizer: Any, reference: Any) -> Tensor:
     if isinstance(text, os.PathLike) or (isinstance(text, str) and os.path.isfile(text)):
         _check_size(os.path.getsize(text))
         try:

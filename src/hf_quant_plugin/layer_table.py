@@ -65,7 +65,10 @@ class Report:
         notes: dict[str, int] = {}
         rows = [("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")]
         for key, layers in alike.items():
-            remarks = filter(None, (key.reason, key.tied_to and f"tied to {key.tied_to}", key.fusion))
+            fusion = key.fusion and (
+                key.fusion if "not fused" in key.fusion.partition(";")[0] else f"fused: {key.fusion}"
+            )
+            remarks = filter(None, (key.reason, key.tied_to and f"tied to {key.tied_to}", fusion))
             rows.append(
                 (
                     key.name if len(layers) > 1 else layers[0].name,

@@ -4,10 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from . import fusion
 from .kernels.ops import kernel_name
 from .layer_table import LayerReport, Report
 from .nn.convert import DENSE_KINDS
+from .nn.experts import QuantExperts
 from .nn.layer import QuantLayer
+from .structure.stacks import stack_name
 
 
 def report(model: nn.Module) -> Report:
@@ -16,7 +19,9 @@ def report(model: nn.Module) -> Report:
         raise TypeError(f"report takes a model, not {type(model).__name__}.")
     owner: Any = next((module for module in model.modules() if "hf_quantizer" in vars(module)), None)
     reasons = getattr(owner.hf_quantizer, "reasons", None) if owner is not None else None
-    reason_of = {module: reasons.get(name) for name, module in owner.named_modules()} if reasons is not None else {}
+    named = () if reasons is None else (*owner.named_modules(), *owner.named_parameters())
+    reason_of = {id(each): reasons[name] for name, each in named if name in reasons}  # type: ignore[index, operator]
+    fused = fusion.notes(model)
     first_name: dict[int, str] = {}
     layers = []
 
@@ -29,24 +34,26 @@ def report(model: nn.Module) -> Report:
         if isinstance(module, QuantLayer):
             w = module.resident()
             device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)  # when it is offloaded
-            kernel = kernel_name(w.qweight.device if device is None else device)
+            kernel = kernel_name(w.qweight.device if device is None else device, w)
             tensors = [tensor for tensor in w.tensors().values() if tensor is not None]
             add(
-                name,
-                (w.out_features, w.in_features),
+                stack_name(name) if isinstance(module, QuantExperts) else name,
+                module.layout[:3] if isinstance(module, QuantExperts) else (w.out_features, w.in_features),
                 tensors,
                 bits=w.bits,
                 group_size=w.group_size,
                 kernel=kernel,
-                reason=reason_of.get(module),
+                fusion=fused.get(module),
+                reason=reason_of.get(id(module)),
             )
             continue
         for leaf, parameter in module.named_parameters(recurse=False):
             if leaf == "weight" and isinstance(module, DENSE_KINDS):
                 default = "the model is not quantized" if reasons is None else "it was not packed when saved or loaded"
-                add(name, tuple(parameter.shape), [parameter], reason=reason_of.get(module) or default)
+                add(name, tuple(parameter.shape), [parameter], reason=reason_of.get(id(module)) or default)
             elif sum(size > 1 for size in parameter.shape) > 1:
-                add(f"{name}.{leaf}".lstrip("."), tuple(parameter.shape), [parameter], reason="not a linear layer")
+                reason = reason_of.get(id(parameter), "not a linear layer")
+                add(f"{name}.{leaf}".lstrip("."), tuple(parameter.shape), [parameter], reason=reason)
 
     return Report(
         tuple(layers),
