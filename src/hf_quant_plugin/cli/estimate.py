@@ -1,0 +1,86 @@
+"""The size and time to expect, from a model with no weights."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import Embedding
+
+from ..calibration.placement import compute_device
+from ..compat.loader import tied_names
+from ..config import QuantConfig
+from ..evaluation import context_length
+from ..methods import CALIBRATED, DATA_FREE, WITH_INPUT_SCALE
+from ..methods.search import searched
+from ..nn.convert import matrix_shape
+from ..plan import check_plan, find_sites, plan, plan_stacks
+from ..structure.stacks import find_stacks
+from ..weight import QuantWeight, Scheme, blank_weight
+
+# The cost of each stage for one token, in dense forward passes.
+_CALIBRATION_PASSES = {"awq": 3.0, "gptq": 6.0, "tuned": 9.0}
+_TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 3.0, 4.0
+_SENSITIVITY_TOKENS = 4096
+# A calibrated method rounds each weight, in all, about as long as this many range searches.
+_SEARCHES = 6.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What quantizing a model would pack. Making one checks the options against the model."""
+
+    weights: dict[str, QuantWeight]  # blanks, by layer
+    embeddings: list[str]
+    parameters: int
+    bytes: int
+
+
+def make_plan(model: Any, config: QuantConfig) -> Plan:
+    ties = tied_names(model)
+    stacks = find_stacks(model)
+    decisions = plan(model, config, find_sites(model, ties), model.state_dict())
+    decisions |= plan_stacks(model, config, stacks, ties)
+    check_plan(model, config, decisions)
+    weights = {}
+    for (name, *_), scheme in decisions.items():
+        if isinstance(scheme, Scheme) and not config.scale_only:
+            shape = stacks[name].packed_shape if name in stacks else matrix_shape(model.get_submodule(name))
+            weights[name] = blank_weight(*shape, scheme, config.method in WITH_INPUT_SCALE)
+    parameters = sum(p.numel() for name, p in model.named_parameters() if ties[name][0] == name)
+    count = _count(weights)
+    packed = sum(tensor.nbytes for weight in weights.values() for tensor in weight.tensors().values())
+    packed = packed if config.target_bits is None else int(count * config.target_bits / 8)
+    embeddings = [name for name, module in model.named_modules() if name in weights and isinstance(module, Embedding)]
+    return Plan(weights, embeddings, parameters, packed + (parameters - count) * model.dtype.itemsize)
+
+
+def _count(weights: dict[str, QuantWeight]) -> int:
+    return sum(weight.out_features * weight.in_features for weight in weights.values())
+
+
+def seconds(model: Any, config: QuantConfig, planned: Plan, measured_tokens: int) -> float:
+    """A rough figure, scaled up from two small jobs that are timed here. It leaves out downloads and uploads."""
+    device, count = compute_device(), _count(planned.weights) or planned.parameters
+    sample = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0)).to(device)
+    method = DATA_FREE.get(config.method, searched)
+    rounding = _time(lambda: method(sample, Scheme(config.bits, 64)).scale) / sample.numel()
+    forward = _time(lambda: sample @ sample) / 1024**3  # for each token and weight
+
+    length = min(config.calibration_length, context_length(model.config))
+    tokens = config.calibration_samples * length if config.calibration is not None else 0
+    passes = tokens * (_CALIBRATION_PASSES.get(config.method, 0) + _WRITING_PASSES * (config.calibration == "self"))
+    passes += config.tuning_steps * min(length, 512) * _TUNING_PASSES if config.method == "tuned" else 0
+    passes += _SENSITIVITY_TOKENS * _SENSITIVITY_PASSES if config.target_bits is not None else 0
+    searches = (_SEARCHES if config.method in CALIBRATED else 1) + (config.target_bits is not None)
+    return count * (searches * rounding + passes * forward) + 2 * measured_tokens * planned.parameters * forward
+
+
+def _time(job: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        job().sum().item()  # which waits for a GPU
+        times.append(time.perf_counter() - start)
+    return min(times)
