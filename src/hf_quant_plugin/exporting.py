@@ -106,6 +106,9 @@ def _add_tokenizer(model: Any, folder: Path) -> None:
     except ValueError:
         warn_once(f"{model.name_or_path!r} has no tokenizer to export. Add one with tokenizer.save_pretrained(path).")
     where = {key: value for key, value in source.items() if key != "trust_remote_code"}
-    for name in _PROCESSOR_FILES if model.name_or_path else ():
-        if found := side_files.find(model.name_or_path, name, **where):
-            shutil.copyfile(found, folder / name)
+    try:
+        found = [side_files.find(model.name_or_path, name, **where) for name in _PROCESSOR_FILES]
+    except (OSError, ValueError):  # the folder that the model came from is gone
+        return
+    for file in filter(None, found):
+        shutil.copyfile(file, folder / file.name)

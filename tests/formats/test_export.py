@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -188,6 +189,12 @@ def test_the_tokenizer_and_rope_go_along_in_forms_that_transformers_4_reads(tiny
     assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert (read_config(out)["rope_theta"], read_config(out)["rope_scaling"]) == (5e5, scaling)
     assert (out / "preprocessor_config.json").exists()
+
+
+def test_a_model_whose_folder_is_gone_still_exports(tiny, tmp_path):
+    model = packed(shutil.copytree(tiny(**SIZES), tmp_path / "source"))
+    shutil.rmtree(tmp_path / "source")
+    assert_comes_back(model, tmp_path / "out", "gptq")
 
 
 def test_a_dense_model_or_one_with_adapters_is_refused(tiny, tmp_path):

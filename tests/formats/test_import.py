@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -17,11 +18,13 @@ from support.foreign import (
     words,
     write_foreign,
 )
-from support.models import IDS, edited_copy, load, logits, quantize, read_config, relative_error
-from transformers import AutoModel, GPTQConfig
+from support.mock_hub import mock_hub
+from support.models import IDS, edited_copy, load, logits, quantize, read_config, relative_error, run_python
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GPTQConfig
 from transformers.quantizers.auto import AutoHfQuantizer
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, fusion
+from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
 from hf_quant_plugin.formats.foreign import describe
 
 CHECKPOINTS = [
@@ -200,6 +203,35 @@ def test_experts_stored_one_by_one(method, tiny, tmp_path):
         imported(edited_copy(tmp_path / "a", tmp_path / "c", drop_one))
 
 
+@pytest.mark.skipif(not HAS_CONVERSIONS, reason="transformers 4 cannot join a checkpoint's tensors")
+def test_experts_cut_from_an_architecture_that_is_published_stacked(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_local_experts": 2, "head_dim": 16, "vocab_size": 123}
+    config = AutoConfig.for_model("llama4_text", num_hidden_layers=1, num_attention_heads=8, **sizes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    stacks, cut = model.model.layers[0].feed_forward.experts, {}
+    parts = zip(
+        ("gate_proj", "up_proj", "down_proj"),
+        (*stacks.gate_up_proj.data.chunk(2, -1), stacks.down_proj.data),
+        strict=True,
+    )
+    for part, stack in parts:
+        for number, matrix in enumerate(stack):
+            tensors, dense = gptq_layer((64, 64))
+            matrix.copy_(dense.T)
+            cut |= {
+                f"model.layers.0.feed_forward.experts.{number}.{part}.{k}": t.contiguous() for k, t in tensors.items()
+            }
+    model.save_pretrained(tmp_path / "a")
+
+    def swap(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            del tensors[name]
+        tensors.update(cut)
+
+    edited_copy(tmp_path / "a", tmp_path / "b", swap, lambda config: config.update(quantization_config=gptq_settings()))
+    assert_gives(tmp_path / "b", logits(model))
+
+
 def test_awq_activation_scales_are_applied(tiny, tmp_path):
     def layer(name, shape):
         tensors, dense = awq_layer(shape)
@@ -265,6 +297,34 @@ def test_as_autogptq_published_them(weights, gptq, tmp_path):
             imported(tmp_path)
 
 
+def test_side_config_and_weights_are_found_on_a_hub_and_then_in_its_cache(gptq, tmp_path):
+    config = read_config(gptq[0])
+    files = {"quantize_config.json": config.pop("quantization_config"), "config.json": config}
+    files = {name: json.dumps(settings).encode() for name, settings in files.items()}
+    files["Old-7B.compat.no-act-order.safetensors"] = (gptq[0] / "model.safetensors").read_bytes()
+    script = """
+from transformers import AutoModelForCausalLM as Auto
+from hf_quant_plugin import QuantConfig, report
+for offline in (False, True):
+    model = Auto.from_pretrained("a/old", quantization_config=QuantConfig(), local_files_only=offline)
+    print("packed:", sum(layer.bits == 4 for layer in report(model).layers))
+"""
+    with mock_hub() as hub:
+        hub.repos["a/old"] = files
+        settings = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+        }
+        assert run_python("-c", script, env={**os.environ, **settings}).count("packed: 14") == 2
+
+
+def test_an_act_order_import_is_fused(gptq):
+    notes = fusion.notes(assert_gives(*gptq)).values()
+    assert len(notes) == 14 and not any("not fused" in note for note in notes)
+
+
 def test_another_librarys_config_is_left_to_transformers():
     merged = AutoHfQuantizer.merge_quantization_configs(gptq_settings(), None)
     assert type(merged) is GPTQConfig and merged.bits == 4
@@ -324,7 +384,7 @@ def test_a_config_that_does_not_fit_the_tensors_is_an_error(gptq, tiny, tmp_path
         imported(edited_copy(gptq[0], tmp_path / "a", config=lambda c: c["quantization_config"].update(bits=8)))
     with pytest.raises(ValueError, match=r"holds a \[64, 96\] matrix; the model needs \[64, 128\]"):
         imported(edited_copy(gptq[0], tmp_path / "b", config=lambda c: c.update(intermediate_size=128)))
-    with pytest.raises(ValueError, match="no layer of the model has a qweight"):
+    with pytest.raises(ValueError, match="no layer has a qweight"):
         imported(edited_copy(tiny(), tmp_path / "c", config=lambda c: c.update(quantization_config=gptq_settings())))
     as_v2 = _set("qzeros", lambda t: words(torch.full((3, 64), 8), 4))
     with pytest.raises(ValueError, match=r'off by one.*"gptq_v2"'):

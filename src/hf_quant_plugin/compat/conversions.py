@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..structure.stacks import Layout, find_stacks
 from . import loader
 
 _COLUMNS = 3
@@ -59,12 +60,28 @@ class Merge(NamedTuple):
         return {name: route_of(each[0] if isinstance(each, list) else each) for name, each in converted.items()}
 
 
+def _usual_expert_converters(model: Any, stacks: Mapping[str, Layout]) -> list[Any]:
+    """Where an architecture is published with its experts stacked, transformers has no converter for them. Other
+    libraries still cut them into linear layers, with the gate apart from the up projection."""
+    from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter
+
+    converters = {}
+    for name, layout in stacks.items():
+        path, _, leaf = name.rpartition(".")
+        holder, is_pair = path.rpartition(".")[2], leaf == "gate_up_proj"
+        if getattr(model.get_submodule(path), "is_concatenated", True):  # and not interleaved
+            sources = [f"{holder}.*.{part}.weight" for part in (("gate_proj", "up_proj") if is_pair else (leaf,))]
+            steps = [MergeModulelist(0), *[Concatenate(1)] * is_pair, *[Transpose(1, 2)] * layout.transposed]
+            converters[holder, leaf] = WeightConverter(sources, f"{holder}.{leaf}", steps)
+    return list(converters.values())
+
+
 def incoming(model: Any, layers: Collection[str], key_mapping: Any) -> tuple[dict[str, str], list[Merge]]:
     """Where a checkpoint's `layers` go: the model's name of each weight that stays whole -> its layer, and the rest."""
     marks: dict[str, Any] = {f"{layer}.weight": layer for layer in layers}
     found: dict[str, Any] = loader.by_model_name(model, marks, key_mapping)
     whole = {name: layer for name, layer in found.items() if layer is not None}
-    if len(whole) == len(found):
+    if len(whole) == len(layers) or not loader.HAS_CONVERSIONS:
         return whole, []
 
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -73,12 +90,14 @@ def incoming(model: Any, layers: Collection[str], key_mapping: Any) -> tuple[dic
     conversions = get_model_conversion_mapping(model, key_mapping)
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    stacks = find_stacks(model)
+    converters += _usual_expert_converters(model, {name: stacks[name] for name in stacks.keys() - found.keys()})
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    known = dict.fromkeys(found, True)
+    known = dict.fromkeys((*found, *stacks), True)
     sources = defaultdict(list)
     for key in sorted(marks, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
-        if pattern is not None and target in found:
+        if pattern is not None and target in known:
             sources[target].append((marks[key], pattern))
     return whole, [Merge(by_pattern[each[0][1]], target, each) for target, each in sources.items()]
 

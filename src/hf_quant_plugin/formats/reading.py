@@ -35,8 +35,8 @@ class Reading:
         whole, merges = conversions.incoming(model, layers, key_mapping)
         if not whole and not merges:
             raise ValueError(
-                f"The config says that this checkpoint is {foreign.format}, but no layer of the model has a "
-                f"{self.format.TENSORS[0]} in its files. If they are dense, remove quantization_config from "
+                f"The config says that this checkpoint is already quantized with {foreign.format}, but no layer has "
+                f"a {self.format.TENSORS[0]} in its files. If they are dense, remove quantization_config from "
                 "config.json, and any quantize_config.json or quant_config.json."
             )
         self.divisors = dict(self._activation_scales(layers))

@@ -74,8 +74,8 @@ def _family_weights(model: Any, family: dict[str, Any]) -> Iterator[tuple[str, Q
         route = conversions.route_of(probe)
         if not route or route.transposed or route.rows.dim() != 1 or not key.endswith(".weight"):
             raise ValueError(
-                f"Cannot export {key}: this architecture's checkpoints do not store it as linear layers, so no "
-                "reader would unpack it. Name it in skip."
+                f"Cannot export {' and '.join(probes)}: this architecture's checkpoints do not store such weights as "
+                "linear layers, so no reader would unpack them. Name them in skip."
             )
         name, (layer, _) = key.removesuffix(".weight"), parts[int((ends <= route.rows[0]).sum())]
         yield name, exchange.gathered(name, part, heights, route.rows), _kind(model, layer)
