@@ -23,6 +23,7 @@ from .formats.reading import Reading
 from .loading import Loading
 from .nn.layer import QuantLayer
 from .quantizer import Quantizer
+from .structure.stacks import stack_name
 from .weight import TENSOR_NAMES, QuantWeight, Scheme
 
 
@@ -50,6 +51,14 @@ def _overrides(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, d
     for pattern, schemes in alike.items():
         overrides |= {pattern: next(iter(schemes.values()))} if len(set(schemes.values())) == 1 else schemes
     return {pattern: asdict(scheme) for pattern, scheme in overrides.items() if scheme != usual}
+
+
+def _endings(reading: Reading) -> set[str]:
+    """The loader renames the tensors that it leaves before it reports them. Some releases take an expert's
+    `weight_scale` for its `weight`, and call it `<stack>_scale`."""
+    endings = {".".join(key.split(".")[-2:]) for key in reading.used}
+    stacks = {stack_name(name).rpartition(".")[2] for name in reading.layouts}
+    return endings | {leaf.replace("weight_", f"{stack}_") for stack in stacks for leaf in reading.format.TENSORS}
 
 
 def _hide_packed_tensors(layer: Any, state_dict: dict[str, Tensor], prefix: str, metadata: Any) -> None:
@@ -83,8 +92,7 @@ class ImportingQuantizer(Quantizer):
             index = {key: tensor for key, tensor in index.items() if key not in reading.used} | reading.index()
         self._settle_config(model, reading.weights, index.keys())
         self._loading = Loading(model, self.quantization_config, True, replace(request, state_dict=index))
-        # The loader renames these before it reports them, so only their endings are known.
-        loader.ignore_unexpected(model, {".".join(key.split(".")[-2:]) for key in reading.used})
+        loader.ignore_unexpected(model, _endings(reading))
         for name, weight in reading.weights.items():
             model.get_submodule(name).hold(weight.tensors())
         layers = (module for module in model.modules() if isinstance(module, QuantLayer))

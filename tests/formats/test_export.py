@@ -19,12 +19,12 @@ MIXED = {"overrides": {"layers.1.mlp": {"bits": 8, "group_size": 16}}, "skip": "
 
 
 def packed(folder, **options):
-    return quantize(folder, **{"method": "rtn", "group_size": 32, **options})
+    return quantize(folder, **{"method": "rtn", "group_size": 32, "fuse": False, **options})
 
 
 def assert_comes_back(model, folder, format):
     export(model, folder, format=format)
-    back, info = load(folder, quantization_config=QuantConfig(), output_loading_info=True)
+    back, info = load(folder, quantization_config=QuantConfig(fuse=False), output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     assert_same_weights(model, back)
     assert relative_error(logits(back), logits(model)) < 1e-6
@@ -80,14 +80,14 @@ def test_conv1d_layers_go_to_gptq_only(tiny, tmp_path):
 )
 def test_an_import_goes_to_each_format_that_holds_it(name, holders, tmp_path):
     source = DATA / "checkpoints" / name
-    model = load(source, quantization_config=QuantConfig())
+    model = load(source, quantization_config=QuantConfig(fuse=False))
     for format in FORMATS:
         if format not in holders:
             with pytest.raises(ValueError, match=f"Cannot export to '{format}' without loss"):
                 export(model, tmp_path / format, format=format)
             continue
         export(model, tmp_path / format, format=format)
-        assert_same_weights(model, load(tmp_path / format, quantization_config=QuantConfig()))
+        assert_same_weights(model, load(tmp_path / format, quantization_config=QuantConfig(fuse=False)))
         if name.startswith(format):  # then they are the very tensors that the other library wrote
             ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / format, source))
             assert ours.keys() == theirs.keys()
@@ -182,13 +182,20 @@ def test_the_tokenizer_and_rope_go_along_in_forms_that_transformers_4_reads(tiny
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, chat_template="{{ 1 }}")
     tokenizer.save_pretrained(tmp_path / "repo" / "sub")
     (tmp_path / "repo" / "sub" / "preprocessor_config.json").write_text("{}")
-    options = {"subfolder": "sub", "quantization_config": QuantConfig(method="rtn", group_size=32)}
+    options = {"subfolder": "sub", "quantization_config": QuantConfig(method="rtn", group_size=32, fuse=False)}
     assert_comes_back(type(dense).from_pretrained(tmp_path / "repo", **options), out := tmp_path / "out", "awq")
     again = AutoTokenizer.from_pretrained(out)
     assert again("b").input_ids == [1] and again.chat_template == "{{ 1 }}"
     assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert (read_config(out)["rope_theta"], read_config(out)["rope_scaling"]) == (5e5, scaling)
     assert (out / "preprocessor_config.json").exists()
+
+
+def test_a_fused_model_exports_as_an_unfused_one(tiny, tmp_path):
+    for fuse in (False, True):
+        export(packed(tiny(**SIZES), fuse=fuse), tmp_path / str(fuse), format="compressed-tensors")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "True" / name).read_bytes() == (tmp_path / "False" / name).read_bytes()
 
 
 def test_a_model_whose_folder_is_gone_still_exports(tiny, tmp_path):

@@ -35,7 +35,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 
 def imported(folder, **options):
-    return quantize(folder, int8_activations=False, **options)
+    return quantize(folder, **{"int8_activations": False, "fuse": False, **options})
 
 
 def assert_gives(folder, expected):
@@ -64,7 +64,7 @@ def test_a_checkpoint_of_another_library_gives_its_logits_and_saves(name, tmp_pa
     assert len(stored_weights(model)) == 14
     assert relative_error(model(expected["input_ids"]).logits, expected["logits"]) < 2e-6
     model.save_pretrained(tmp_path)
-    again = load(tmp_path, dtype=torch.bfloat16)
+    again = quantize(tmp_path, dtype=torch.bfloat16, fuse=False)
     assert_same_weights(model, again)
     with torch.no_grad():
         assert relative_error(again(expected["input_ids"]).logits, expected["logits"]) < 0.03
@@ -297,6 +297,7 @@ def test_as_autogptq_published_them(weights, gptq, tmp_path):
             imported(tmp_path)
 
 
+@pytest.mark.slow
 def test_side_config_and_weights_are_found_on_a_hub_and_then_in_its_cache(gptq, tmp_path):
     config = read_config(gptq[0])
     files = {"quantize_config.json": config.pop("quantization_config"), "config.json": config}
@@ -321,7 +322,9 @@ for offline in (False, True):
 
 
 def test_an_act_order_import_is_fused(gptq):
-    notes = fusion.notes(assert_gives(*gptq)).values()
+    model = imported(gptq[0], fuse=True)
+    assert relative_error(logits(model), gptq[1]) < 1e-5
+    notes = fusion.notes(model).values()
     assert len(notes) == 14 and not any("not fused" in note for note in notes)
 
 
