@@ -24,16 +24,16 @@ def write_configs(decoder: Decoder, folder: Path) -> None:
         warn_once("this model's keys and values differ in shape, so the ONNX export has no genai_config.json.")
         return
     heads, size = decoder.head_shapes[0]
-    # It needs an end token. One outside the vocabulary is never generated.
-    ends = generation.eos_token_id if generation.eos_token_id is not None else decoder.vocabulary
-    ends = ends if isinstance(ends, list) else [ends]
+    end, padding = generation.eos_token_id, generation.pad_token_id
+    if padding is None:
+        padding = end[0] if isinstance(end, list) else end
     model = {
         "type": "decoder",
         "vocab_size": decoder.vocabulary,
         "context_length": decoder.context,
         "bos_token_id": generation.bos_token_id,
-        "eos_token_id": ends,
-        "pad_token_id": ends[0] if generation.pad_token_id is None else generation.pad_token_id,
+        "eos_token_id": end,
+        "pad_token_id": padding,
         "decoder": {
             "filename": GRAPH_FILE,
             "head_size": size,

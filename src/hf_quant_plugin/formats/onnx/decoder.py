@@ -53,7 +53,7 @@ class Decoder(nn.Module):
         return [torch.zeros(batch, heads, length, size) for heads, size in self.head_shapes]
 
     def cache(self, past: Sequence[Tensor], windowed: bool) -> Any:
-        """The model's own kind of cache is `windowed`. The graph's keeps every token, and leaves windows to the mask."""
+        """The model's own cache is `windowed`. The graph's keeps every token, and leaves windows to the mask."""
         cache = DynamicCache(config=self.config if windowed else None)
         for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, index)

@@ -1,4 +1,4 @@
-"""A copy of a model to trace and to compare with: on the CPU, in fp32, with eager attention and exact activations."""
+"""A copy of a model to trace and to compare with: unfused fp32 on the CPU, with eager attention and exact activations."""
 
 import copy
 import tempfile
@@ -10,6 +10,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
+from ...fusion import unfuse
 from ...nn.layer import QuantLayer
 from ...weight import TENSOR_NAMES
 
@@ -37,6 +38,7 @@ def twin_of(model: Any, folder: Path) -> Any:
     memo.update({id(buffer): _in_fp32(buffer.detach(), folder).clone() for buffer in model.buffers()})
 
     twin = copy.deepcopy(model, memo).eval()
+    unfuse(twin)
     remove_hook_from_module(twin, recurse=True)
     for layer in layers:
         memo[id(layer)].to("cpu", torch.float32).quant.int8_activations = False
