@@ -60,12 +60,13 @@ class LlamaCpp:
         self.model = llama_cpp.Llama(str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, verbose=False)
         self.vocabulary = dense.config.vocab_size
 
-    def generate(self, prompt: list[int], count: int) -> list[int]:
-        """Greedy tokens, from an empty cache."""
+    def generate(self, prompt: list[int], count: int, each: Any = lambda: None) -> list[int]:
+        """Greedy tokens, from an empty cache. `each` is called once for each."""
         self.model.reset()
         tokens: list[int] = []
         for _ in range(count):
             self.model.eval(tokens[-1:] or prompt)
             logits = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
             tokens.append(int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax()))
+            each()
         return tokens

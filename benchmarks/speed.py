@@ -2,71 +2,99 @@
 
 import argparse
 import inspect
+import time
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from llama_cpp_peer import LlamaCpp
-from measure import LARGE, best_times, header, machine, row
+from measure import CACHE, LARGE, best_times, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, fusion
 
-SHORT, PREFILL, LONG, NEW = 4, 128, 1024, 32
+SHORT, PREFILL, LONG, NEW, BATCH = 4, 128, 1024, 32, 8
 PEER = "llama.cpp Q4_0"
 
 
-def generate(model: Any, prompt: list[int], count: int) -> list[int]:
-    ids = torch.tensor([prompt])
-    options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+def generate(model: Any, prompt: list[int], count: int, each: Any = None, batch: int = 1) -> list[int]:
+    ids = torch.tensor([[token + i for token in prompt] for i in range(batch)])
+    options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    options |= {"logits_processor": [lambda _, scores: each() or scores]} if each else {}
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+
+
+def quantized(name: str, embedding_bits: int | None, fuse: bool = True) -> Any:
+    path = CACHE / f"{Path(name).name}-embeddings-{embedding_bits}"
+    if not (path / "model.safetensors").exists():
+        config = QuantConfig(embedding_bits=embedding_bits)
+        AutoModelForCausalLM.from_pretrained(name, dtype="auto", quantization_config=config).save_pretrained(path)
+    return AutoModelForCausalLM.from_pretrained(path, dtype="auto", quantization_config=QuantConfig(fuse=fuse))
+
+
+def after_a_long_prompt(runner: Callable[..., Any], prompt: list[int]) -> float:
+    """Timed from the first token to the last, as the prompt's own time would drown the difference of two runs."""
+    times: list[float] = []
+    runner(prompt, NEW + 1, lambda: times.append(time.perf_counter()))
+    return NEW / (times[-1] - times[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=LARGE, help="a Llama-shaped model, which llama.cpp needs")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--no-long", action="store_true", help=f"leave out decoding after {LONG} tokens")
+    parser.add_argument("--quick", action="store_true", help=f"leave out the dense model and the {LONG}-token prompt")
     args = parser.parse_args()
 
-    load = partial(AutoModelForCausalLM.from_pretrained, args.model)
-    dense = load(dtype="auto")
-    baseline = f"dense {str(dense.dtype).removeprefix('torch.')}"
+    dense = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
+    default = quantized(args.model, None, fuse=False)
+    start = time.perf_counter()
+    fusion.fuse(default)
+    print(f"{machine()}; probing took {time.perf_counter() - start:.2f} s")
     runners = {
         PEER: LlamaCpp(dense).generate,
-        "4 bits, embedding_bits=6": partial(
-            generate, load(dtype="auto", quantization_config=QuantConfig(embedding_bits=6))
-        ),
-        "4 bits": partial(generate, load(dtype="auto", quantization_config=QuantConfig())),
-        baseline: partial(generate, dense),
+        "embedding_bits=6": partial(generate, quantized(args.model, 6)),
+        "default": partial(generate, default),
     }
+    fused, full = list(runners)[1:], [] if args.quick else list(runners)
+    runners["embedding_bits=6, fuse=False"] = partial(generate, quantized(args.model, 6, fuse=False))
+    runners |= {} if args.quick else {f"dense {str(dense.dtype).removeprefix('torch.')}": partial(generate, dense)}
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    print(machine())
     for name, runner in runners.items():  # warms up, and shows that each one really runs the model
         print(f"{name}: {tokenizer.decode(runner(tokenizer('The capital of France is').input_ids, 6))!r}")
 
     text = tokenizer(inspect.getsource(argparse), verbose=False).input_ids
-    cases = [(SHORT, 1), (SHORT, NEW + 1), (PREFILL, 1)]
-    long_cases = [] if args.no_long else [(LONG, 1), (LONG, NEW + 1)]
-    jobs = {
+    jobs: dict[Any, Any] = {
         (name, length, count): partial(runner, text[:length], count)
-        for length, count in cases + long_cases
+        for length, count in [(SHORT, 1), (SHORT, NEW + 1), (PREFILL, 1)]
         for name, runner in runners.items()
-        if length < LONG or name != baseline  # that would take minutes
     }
-    times = best_times(jobs, args.repeats)
+    for name in fused:
+        jobs |= {
+            (name, BATCH, count): partial(runners[name], text[:SHORT], count, batch=BATCH) for count in (1, NEW + 1)
+        }
+    times, long = best_times(jobs, args.repeats), dict.fromkeys(full, 0.0)
+    for name in full * args.repeats:
+        long[name] = max(long[name], after_a_long_prompt(runners[name], text[:LONG]))
 
-    def decode(name: str, length: int) -> float:
-        return NEW / (times[name, length, NEW + 1] - times[name, length, 1])
+    def decode(name: str, case: int) -> float:
+        return NEW / (times[name, case, NEW + 1] - times[name, case, 1])
 
-    header(
-        "tokens/s", "decode", "x llama.cpp", "x dense", "prefill", "x llama.cpp", f"decode after {LONG}", "x llama.cpp"
-    )
+    def beside(ours: float, theirs: float) -> str:
+        return f"{ours:.3g} ({ours / theirs:.2f}x)"
+
+    header("tokens/s (x llama.cpp)", "decode", "prefill", f"decode after {LONG}", f"batch {BATCH} (x its prefill)")
+    peer_prefill = PREFILL / times[PEER, PREFILL, 1]
     for name in runners:
-        short, prefill = decode(name, SHORT), PREFILL / times[name, PREFILL, 1]
-        long = (decode(name, LONG), decode(name, LONG) / decode(PEER, LONG)) if (name, LONG, 1) in times else ("", "")
-        ratios = (short / decode(PEER, SHORT), short / decode(baseline, SHORT))
-        row(name, short, *ratios, prefill, times[PEER, PREFILL, 1] / times[name, PREFILL, 1], *long)
+        row(
+            name,
+            beside(decode(name, SHORT), decode(PEER, SHORT)),
+            beside(PREFILL / times[name, PREFILL, 1], peer_prefill),
+            beside(long[name], long[PEER]) if name in long else "",
+            beside(BATCH * decode(name, BATCH), peer_prefill) if name in fused else "",
+        )
 
 
 if __name__ == "__main__":

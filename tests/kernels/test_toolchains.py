@@ -112,6 +112,6 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     }
     script = (
         "import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); "
-        "sys.exit(pytest.main([sys.argv[1], '-qs', '-k', 'numpy or tiles or refuses or share']))"
+        "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
     )
-    assert str(copy) in run_python("-c", script, HERE / "test_cpu.py", env=environment)
+    assert str(copy) in run_python("-c", script, HERE / "test_cpu.py", HERE / "test_fused.py", env=environment)

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from ..structure.roles import in_block
+from . import legacy_cache
 from .loader import HAS_CONVERSIONS, is_custom_code
 
 
@@ -32,6 +33,8 @@ def repair(model: Any) -> None:
     if predates_mixin and is_custom_code(model):
         model.__class__ = _generating_class(original, type(model)._auto_class)
         model.generation_config = GenerationConfig.from_model_config(model.config)
+    if is_custom_code(model):
+        legacy_cache.repair(model, list(_custom_models(model)))
 
 
 class _OwnStateGeneration(GenerationMixin):

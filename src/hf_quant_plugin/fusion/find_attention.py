@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..kernels.fused import ROTARY_STYLES
-from ..structure.nested import agree, leaves, map_leaves
+from ..structure.nested import agree, map_leaves
 from .attention import Attention, Rotary, Scores, attend
 from .calls import Call, Slots, Template, Unverified, template
 from .norm import find_norm, scramble
@@ -136,7 +137,7 @@ def find_attention(module: nn.Module, call: Call, conditions: Conditions) -> Att
     long = _run(module, call, conditions, spare_keys, run)
     run.probe.trace.check_same(long.probe.trace)
     lengths = (long.probe.total, long.probe.tokens) if spec.scores.is_causal else (long.probe.total,)
-    kept = [each.shape[2] for each in leaves(long.result) if each.dim() == 4 and each.shape[3] == spec.sizes[2]]
+    kept = [t.shape[2] for t in tree_leaves(long.result) if isinstance(t, Tensor) and t.shape[3:] == spec.sizes[2:]]
     attended, same_calls = _keys_attended(long), [s.name for s in run.probe.seen] == [s.name for s in long.probe.seen]
     if len(attended) != 1 or attended[0] not in lengths or set(kept) - {long.probe.total} or not same_calls:
         raise Unverified("it treats a long context in a way of its own")

@@ -197,7 +197,7 @@ class Probe:
     def _mask(self, real: Any, real_tokens: int, keys: int) -> Tensor:
         if type(real) is not Tensor or real.dim() != 4 or not (real.is_floating_point() or real.dtype == torch.bool):
             raise Unverified("its mask is not a 4-D tensor of floats or booleans")
-        values = self.random(BATCH, 1, keys if real.shape[2] > real_tokens else self.tokens, keys)
+        values = self.random(BATCH, 1, keys + 1 if real.shape[2] > real_tokens else self.tokens, keys)
         if self.is_long:
             return values.to(real.dtype) if real.dtype == torch.bool else values
         values[..., 0] = 1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.legacy_cache import takes_old_cache
 from ..nn.convert import LINEAR_KINDS
 from .probe import Stub, copy_module, is_small, linear_stub
 
@@ -58,7 +59,7 @@ def _recorded(survey: Survey, module: nn.Module, forward: Callable[..., Any], /,
 def survey_model(model: Any, watched: Collection[nn.Module]) -> Survey:
     survey = Survey()
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
-        base = _hollow(model.base_model, model.dtype, watched, survey)
+        base = _hollow(model, model.dtype, watched, survey)
         config = vars(base)["config"] = copy.copy(base.config)
         ids = torch.zeros(1, 2, dtype=torch.long)
         if config.is_encoder_decoder:
@@ -67,5 +68,7 @@ def survey_model(model: Any, watched: Collection[nn.Module]) -> Survey:
         output = base(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True)
         name = next((each for each in ("cache", "past_key_values") if each in output), None)
         if name is not None:
-            base(input_ids=ids[:, :1], attention_mask=ids.new_ones(1, 3), use_cache=True, **{name: output[name]})
+            past = output[name]
+            name = "past_key_values" if takes_old_cache(base) else name
+            base(input_ids=ids[:, :1], attention_mask=ids.new_ones(1, 3), use_cache=True, **{name: past})
     return survey
