@@ -29,8 +29,9 @@ def saved(model_type: str, name: str, **sizes: int) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES)[:1], choices=list(SHAPES))
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--prepare", action="store_true", help="only build the models")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
@@ -43,6 +44,8 @@ def main() -> None:
         routing = {"num_local_experts": experts, "num_experts_per_tok": chosen}
         mixture = saved("mixtral", name, intermediate_size=inner, **routing, **sizes)
         dense = saved("llama", name, intermediate_size=inner * chosen, **sizes)
+        if args.prepare:
+            continue
         models = {
             "experts": AutoModelForCausalLM.from_pretrained(mixture),
             "dense": AutoModelForCausalLM.from_pretrained(dense),

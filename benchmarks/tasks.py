@@ -1,4 +1,4 @@
-"""Task scores of five kinds of model, dense and quantized. It needs espeak-ng and scikit-image."""
+"""Task scores of five kinds of model, dense and quantized. It needs espeak-ng, rapidfuzz and scikit-image."""
 
 import argparse
 import io
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers
 from measure import header, machine, row
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoProcessor, AutoTokenizer, pipeline
 
 from hf_quant_plugin import QuantConfig, report
 
@@ -82,8 +82,9 @@ def speech(words: list[str]) -> np.ndarray:
 def word_error_rate(model: Any, text: str) -> tuple[float, list[Any]]:
     from rapidfuzz.distance import Levenshtein
 
-    name, spoken = model.name_or_path, sentences(text, 20)
-    listen = pipeline("automatic-speech-recognition", model=model, tokenizer=name, feature_extractor=name)
+    processor, spoken = AutoProcessor.from_pretrained(model.name_or_path), sentences(text, 20)
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    listen = pipeline("automatic-speech-recognition", model=model, **parts)
     options = {"language": "en", "num_beams": 1, "max_new_tokens": 40}
     heard = [
         re.findall("[a-z0-9]+", listen(speech(words), generate_kwargs=options)["text"].lower()) for words in spoken
@@ -97,7 +98,8 @@ def image_accuracy(model: Any, text: str) -> tuple[float, list[Any]]:
     import skimage.data
     from PIL import Image
 
-    classify = pipeline("image-classification", model=model, image_processor=model.name_or_path, top_k=1)
+    processor = AutoProcessor.from_pretrained(model.name_or_path)
+    classify = pipeline("image-classification", model=model, image_processor=processor, top_k=1)
     answers, right = [], []
     for name, classes in PHOTOGRAPHS.items():
         image = Image.fromarray(getattr(skimage.data, name)()).convert("RGB")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -30,6 +32,15 @@ def test_each_row_meets_the_expert_that_it_chose(sizes, flags, tokens, dtype):
     assert y.shape == (tokens, height) and not y[:, sizes[1] :].any()
     for number, each in enumerate(weights):
         assert_product(y[index == number, : sizes[1]], x[index == number], each, int8=int8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_each_expert_has_its_own_float_zero_points(dtype):
+    weights = [replace(each, zero_point=torch.randn(each.scale.shape).to(dtype)) for each in stack()[0]]
+    x, index = torch.randn(5, 70), torch.tensor([3, 1, 1, 0, 2])
+    expected = torch.einsum("ni,noi->no", x, torch.stack([each.dequantize() for each in weights])[index])
+    found = expert_linear(x, ops.to_resident(joined(weights)), index, 16, False)[:, :13]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_the_gradient_is_that_of_the_dense_experts():

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops
+from . import cpu, ops
 from .resident import Resident, as_floats
 
 _CALL = f"Tensor index, int height, {ops._WEIGHT}"
+# Up to this many rows, sorting them by expert costs more than reading an expert twice now and then.
+_MOST_UNSORTED = 16
 
 
 def one_expert(w: Resident, expert: int, height: int) -> Resident:
@@ -23,11 +25,16 @@ def one_expert(w: Resident, expert: int, height: int) -> Resident:
     return Resident(w.qweight[part], w.scale[part], zero_point, input_scale, height, *w[5:])
 
 
-def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """Calls `product` once for each expert in `index`, on the rows of `x` that chose it."""
+def _chosen(index: Tensor, experts: int) -> list[int]:
     chosen = index.tolist()
     if (lowest := min(chosen)) < 0 or max(chosen) >= experts:
         raise IndexError(f"Expert {lowest if lowest < 0 else max(chosen)} was chosen, and there are {experts}.")
+    return chosen
+
+
+def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Calls `product` once for each expert in `index`, on the rows of `x` that chose it."""
+    chosen = _chosen(index, experts)
     runs = [(expert, len(list(run))) for expert, run in groupby(chosen)]
     if len(runs) > len(set(chosen)):
         index, order = index.sort(stable=True)
@@ -36,10 +43,23 @@ def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor,
     return torch.cat([product(part, expert) for part, (expert, _) in zip(parts, runs, strict=True)])
 
 
+def _in_one_call(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
+    count, order = len(_chosen(index, w.out_features // height)), None
+    if count > _MOST_UNSORTED:
+        index, order = index.sort(stable=True)
+        x = x[order]
+    y = x.new_empty((count, height))
+    call = (index.long().contiguous(), x.contiguous(), y, count, cpu._DTYPES[x.dtype], int8)
+    cpu._C.experts(cpu.isa, torch.get_num_threads(), *w[:3], None, *w[4:], height, w.input_scale, *call)
+    return y if order is None else torch.empty_like(y).index_copy_(0, order, y)
+
+
 def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
     if not len(x):
         return x.new_empty((0, height))
-    if x.is_cpu:
+    if w.is_tiled and x.dtype in cpu._DTYPES and (int8 or len(x) <= _MOST_UNSORTED):
+        return _in_one_call(x, index, height, w, int8)
+    if x.is_cpu:  # an offloaded weight is repacked, and so only the chosen experts of it
         return by_expert(
             x, index, w.out_features // height, lambda part, e: ops._linear(part, one_expert(w, e, height), None, int8)
         )
