@@ -7,7 +7,7 @@ from typing import Any
 
 
 def main(arguments: Sequence[str] | None = None, name: str = "hf-quant") -> None:
-    # This makes the package without running its `__init__`. Commands that load a model register the quantizer.
+    # This makes the package without running its `__init__`. The commands that need it run it later.
     spec: Any = find_spec("hf_quant_plugin")
     sys.modules.setdefault(spec.name, module_from_spec(spec))
     from hf_quant_plugin.cli.app import app

@@ -34,8 +34,9 @@ def test_help_and_inspect_import_neither_torch_nor_transformers(quantized):
         assert "click" in modules and not modules & {"torch", "transformers", "huggingface_hub"}
 
 
-def test_the_launcher_registers_the_quantizer(quantized):
-    assert "Tokens a second" in run_python("-m", "_hf_quant", "bench", quantized, "--repeats", 1, "--new-tokens", 2)
+def test_the_launcher_registers_all_that_importing_the_package_does(quantized):
+    run_python("-m", "_hf_quant", "export", quantized, "out", "--format", "gptq")  # it loads both formats
+    assert loaded(Path("out")) == loaded(quantized)
 
 
 def test_optimum_passes_every_argument_on(quantized, monkeypatch, capsys):

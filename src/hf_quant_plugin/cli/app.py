@@ -1,5 +1,6 @@
 """The commands and their flags. Nothing here imports torch, so that `--help` and `inspect` answer at once."""
 
+import importlib
 import json
 import signal
 import sys
@@ -33,6 +34,13 @@ class _App(click.Group):
             raise click.ClickException(explain(error)) from error
         finally:
             signal.signal(signal.SIGTERM, earlier)
+
+
+def _module(name: str) -> Any:
+    """For a command that loads a model: runs the package's `__init__`, if the launcher has put that off."""
+    if not hasattr(package := sys.modules["hf_quant_plugin"], "__all__"):
+        importlib.reload(package)
+    return importlib.import_module(f".{name}", __package__)
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -137,7 +145,13 @@ def app(traceback: bool) -> None:
 @option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="native", help="Default: native.")
 @_loading
 @option("--eval-text", metavar="DATA", help=_TEXT_HELP)
-@option("--eval-windows", type=click.IntRange(min=0), default=4, help="Of 512 tokens; 0 measures nothing. Default: 4.")
+@option(
+    "--eval-windows",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=4,
+    help="Of 512 tokens; 0 measures nothing. Default: 4.",
+)
 @_output
 @option("--dry-run", is_flag=True, help="Make the checks, print the size and time to expect, and write nothing.")
 @_prints_result
@@ -147,9 +161,7 @@ def quantize(**flags: Any) -> Result:
     MODEL is a folder or a name on the Hub, and OUT is the folder to make. With several models or widths, each
     result gets a folder in OUT, such as OUT/gpt2-4bit, and a branch of that name. Finished ones are skipped.
     """
-    from . import batch
-
-    return batch.quantize(**flags)
+    return _module("batch").quantize(**flags)
 
 
 @app.command()
@@ -178,9 +190,7 @@ def inspect(**flags: Any) -> Result:
 @_prints_result
 def evaluate(**flags: Any) -> Result:
     """Measure KL, perplexity and top-1 agreement."""
-    from . import comparison
-
-    return comparison.compare(**flags)
+    return _module("comparison").compare(**flags)
 
 
 @app.command()
@@ -193,9 +203,7 @@ def evaluate(**flags: Any) -> Result:
 @_prints_result
 def bench(**flags: Any) -> Result:
     """Measure tokens a second, for quantized or dense models."""
-    from . import timing
-
-    return timing.bench(**flags)
+    return _module("timing").bench(**flags)
 
 
 @app.command()
@@ -207,9 +215,7 @@ def bench(**flags: Any) -> Result:
 @_prints_result
 def export(**flags: Any) -> Result:
     """Write a quantized model in another format, without loss."""
-    from . import batch
-
-    return batch.export(**flags)
+    return _module("batch").export(**flags)
 
 
 @app.command()
@@ -221,6 +227,4 @@ def export(**flags: Any) -> Result:
 @_loading
 def chat(**flags: Any) -> None:
     """Talk to a model. Each line is a turn, and Ctrl-D ends it."""
-    from . import conversation
-
-    conversation.chat(**flags)
+    _module("conversation").chat(**flags)

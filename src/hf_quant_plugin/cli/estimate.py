@@ -12,19 +12,19 @@ from ..calibration.placement import compute_device
 from ..compat.loader import tied_names
 from ..config import QuantConfig
 from ..evaluation import context_length
-from ..methods import CALIBRATED, DATA_FREE, WITH_INPUT_SCALE
+from ..methods import DATA_FREE, WITH_INPUT_SCALE
 from ..methods.search import searched
 from ..nn.convert import matrix_shape
 from ..plan import check_plan, find_sites, plan, plan_stacks
 from ..structure.stacks import find_stacks
 from ..weight import QuantWeight, Scheme, blank_weight
 
-# The cost of each stage for one token, in dense forward passes.
-_CALIBRATION_PASSES = {"awq": 3.0, "gptq": 6.0, "tuned": 9.0}
-_TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 3.0, 4.0
+# Fitted to timings of Llama blocks on a CPU. Each stage's cost for one token, in dense forward passes:
+_CALIBRATION_PASSES = {"awq": 2.0, "gptq": 4.5, "tuned": 4.5}
+_TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 5.5, 3.5
 _SENSITIVITY_TOKENS = 4096
-# A calibrated method rounds each weight, in all, about as long as this many range searches.
-_SEARCHES = 6.0
+# And each method's cost for one weight, in range searches:
+_SEARCHES = {"awq": 26.0, "gptq": 9.0, "tuned": 9.0}
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def seconds(model: Any, config: QuantConfig, planned: Plan, measured_tokens: int
     passes = tokens * (_CALIBRATION_PASSES.get(config.method, 0) + _WRITING_PASSES * (config.calibration == "self"))
     passes += config.tuning_steps * min(length, 512) * _TUNING_PASSES if config.method == "tuned" else 0
     passes += _SENSITIVITY_TOKENS * _SENSITIVITY_PASSES if config.target_bits is not None else 0
-    searches = (_SEARCHES if config.method in CALIBRATED else 1) + (config.target_bits is not None)
+    searches = _SEARCHES.get(config.method, 1) + (config.target_bits is not None)
     return count * (searches * rounding + passes * forward) + 2 * measured_tokens * planned.parameters * forward
 
 

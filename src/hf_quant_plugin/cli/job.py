@@ -54,7 +54,7 @@ class Job:
     def run(self) -> Record:
         with self.stage.building() as folder:
             model = self._load()
-            say(f"Writing {self.stage.target}")
+            say(f"Writing {self.stage.target}" + ("; tracing takes some seconds a layer" * (self.format == "onnx")))
             if self.format == "native":
                 model.save_pretrained(folder)
             else:

@@ -14,7 +14,6 @@ import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from .. import quantizer  # noqa: F401 (it registers itself, and the launcher does not run `__init__`)
 from ..checks import check_limits
 from ..compat.loader import is_custom_code
 from ..compat.registration import remove_notice
