@@ -1,0 +1,31 @@
+site_name: hf_quant_plugin
+site_description: A quantization backend for Hugging Face transformers
+theme:
+  name: readthedocs
+  highlightjs: false
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Guides:
+      - methods.md
+      - command.md
+      - calibration.md
+      - fine-tuning.md
+      - import-export.md
+      - onnx.md
+      - migrating.md
+  - Models and hardware:
+      - models.md
+      - remote-code.md
+      - fusion.md
+      - gpu.md
+      - distributed.md
+  - Reference:
+      - usage.md
+      - format.md
+      - limits.md
+      - benchmarks.md
+      - architecture.md
