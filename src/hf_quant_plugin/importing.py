@@ -8,14 +8,14 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from .compat import loader, registration
+from .compat import conversions, loader, registration
 from .config import IMPORTED, QuantConfig, matches, merged
 from .formats import native
 from .formats.foreign import Foreign
@@ -89,9 +89,10 @@ class ImportingQuantizer(Quantizer):
             # These are mapped, not read.
             tensors = request.state_dict or {k: t for file in request.files for k, t in load_state_dict(file).items()}
             reading = Reading(model, self.foreign, tensors, request.key_mapping)
-            index = {key: tensor for key, tensor in index.items() if key not in reading.used} | reading.index()
-        self._settle_config(model, reading.weights, index.keys())
-        self._loading = Loading(model, self.quantization_config, True, replace(request, state_dict=index))
+            dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
+            request = conversions.joined_index(model, request, dense, reading.index())
+        self._settle_config(model, reading.weights, request.state_dict or ())
+        self._loading = Loading(model, self.quantization_config, True, request)
         loader.ignore_unexpected(model, _endings(reading))
         for name, weight in reading.weights.items():
             model.get_submodule(name).hold(weight.tensors())

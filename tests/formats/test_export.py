@@ -24,7 +24,7 @@ def packed(folder, **options):
 
 def assert_comes_back(model, folder, format):
     export(model, folder, format=format)
-    back, info = load(folder, quantization_config=QuantConfig(fuse=False), output_loading_info=True)
+    back, info = load(folder, dtype="auto", quantization_config=QuantConfig(fuse=False), output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
     assert_same_weights(model, back)
     assert relative_error(logits(back), logits(model)) < 1e-6

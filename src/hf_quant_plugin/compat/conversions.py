@@ -7,6 +7,7 @@ result says where the rows went.
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +101,14 @@ def incoming(model: Any, layers: Collection[str], key_mapping: Any) -> tuple[dic
         if pattern is not None and target in known:
             sources[target].append((marks[key], pattern))
     return whole, [Merge(by_pattern[each[0][1]], target, each) for target, each in sources.items()]
+
+
+def joined_index(model: Any, request: loader.Request, in_file: Any, in_model: Mapping[str, Tensor]) -> loader.Request:
+    """`request` for an index with both the file's names and the model's. Version 4 renames all of them or none."""
+    if loader.HAS_CONVERSIONS:
+        return replace(request, state_dict={**in_file, **in_model})
+    renamed: dict[str, Any] = loader.by_model_name(model, in_file, request.key_mapping)
+    return replace(request, state_dict={**renamed, **in_model}, key_mapping=None)
 
 
 def outgoing(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -32,7 +33,7 @@ def register(quantizer: type) -> None:
         if _quant_method(quantization_config_from_args) != QUANT_METHOD:
             return stock_merge(quantization_config, quantization_config_from_args)
         if (method := _quant_method(quantization_config)) in FORMATS:
-            passed = copy.copy(_as_config(quantization_config_from_args))
+            passed: Any = copy.copy(_as_config(quantization_config_from_args))
             is_plain = isinstance(quantization_config, dict)
             vars(passed)[_EMBEDDED] = quantization_config if is_plain else quantization_config.to_dict()
             return passed
@@ -50,7 +51,7 @@ def register_importer(importer: Callable[[QuantConfig, Foreign], Any]) -> None:
     def from_config(cls: type, quantization_config: Any, **kwargs: Any) -> Any:
         if _quant_method(quantization_config) != QUANT_METHOD:
             return stock_from_config(quantization_config, **kwargs)
-        config = _as_config(quantization_config)
+        config: Any = _as_config(quantization_config)
         embedded = vars(config).pop(_EMBEDDED, None)
         is_ours = embedded is None and kwargs.get("pre_quantized", True)
         foreign = None if is_ours else understand(embedded, side_files.side_settings())
@@ -61,14 +62,15 @@ def register_importer(importer: Callable[[QuantConfig, Foreign], Any]) -> None:
     # Version 4 settles the name of the weights file before any hook of a quantizer runs.
     @wraps(stock_resolve)
     def resolve(*args: Any, **kwargs: Any) -> Any:
-        try:
+        call = side_files.current_call()
+        foreign = getattr(call.get("hf_quantizer"), "foreign", None)
+        if not isinstance(foreign, Foreign) or kwargs.get("transformers_explicit_filename") or call.get("variant"):
             return stock_resolve(*args, **kwargs)
-        except OSError:
-            call = side_files.current_call()
-            foreign = getattr(call.get("hf_quantizer"), "foreign", None)
-            is_named = kwargs.get("transformers_explicit_filename") or call.get("variant")
-            if not isinstance(foreign, Foreign) or is_named or (path := side_files.other_weights(foreign)) is None:
-                raise
+        with suppress(OSError):
+            if all((found := stock_resolve(*args, **kwargs))[0] or ()):  # offline, version 4 gives [None]
+                return found
+        if (path := side_files.other_weights(foreign)) is None:
+            return stock_resolve(*args, **kwargs)  # for its error
         if path.suffix != ".json":
             return [str(path)], None
         return stock_resolve(*args, **{**kwargs, "transformers_explicit_filename": path.name})

@@ -144,7 +144,7 @@ def _save_shards(layers: Iterator[dict[str, Tensor]], folder: Path) -> None:
         shard |= {key: tensor.to("cpu", **options).contiguous() for key, tensor in tensors.items()}
         size, total = size + added, total + added
     flush()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (path, keys) in enumerate(files, 1):
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         path.rename(folder / name)
