@@ -7,11 +7,12 @@ import os
 import subprocess
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
-from support.models import IDS, KINDS, load, logits, quantize, read_config, relative_error
+from support.models import IDS, KINDS, load, logits, quantize, relative_error
 from support.onnx_runtime import session
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -87,7 +88,7 @@ def positions(mask):
 
 @torch.no_grad()
 def error_against(dense, folder, steps=(5, 1, 1, 12, 1, 1), batch=4):
-    ids = torch.randint(1, 123, (batch, sum(steps)))
+    ids = torch.randint(1, dense.config.vocab_size, (batch, sum(steps)))
     ids[1:2, :2] = 0
     mask = (ids != 0).long()
     expected = dense(input_ids=ids, attention_mask=mask, position_ids=positions(mask), use_cache=False).logits
@@ -121,7 +122,7 @@ def test_a_model_with_every_kind_of_weight_exports_and_is_left_as_it_was(tmp_pat
 
     files = {"model.onnx", "model.onnx_data", "config.json", "generation_config.json", "genai_config.json"}
     assert {path.name for path in folder.iterdir()} == files
-    assert "quantization_config" not in read_config(folder)
+    assert "quant" not in (folder / "config.json").read_text()
     assert b".py" not in (folder / "model.onnx").read_bytes()
     onnx.checker.check_model(folder / "model.onnx")
     graph = onnx.load(folder / "model.onnx", load_external_data=False)
@@ -159,7 +160,8 @@ def test_optimum_and_genai_generate_the_same_tokens_as_torch(exported):
     ids = torch.tensor(PROMPTS)
     for name, dense, (optimum, genai) in zip(CASES, models, json.loads(result.stdout.splitlines()[-1]), strict=True):
         expected = dense.generate(ids, attention_mask=(ids != 0).long(), max_new_tokens=8, do_sample=False).tolist()
-        assert (optimum, genai) == (expected, expected[0]), name
+        assert optimum == expected, name
+        assert genai == list(takewhile(bool, expected[0])), name  # with no end token, it stops at the padding token
 
 
 @slow
@@ -256,7 +258,7 @@ def test_a_model_with_no_key_value_cache_says_so(tiny, tmp_path, kind, reason):
 
 
 def test_a_mixture_of_experts_is_refused(tiny, tmp_path):
-    with pytest.raises(ValueError, match=r"stack of experts|cannot trace"):
+    with pytest.raises(ValueError, match="stack of experts"):
         to_onnx(quantize(tiny("mixtral"), method="rtn"), tmp_path / "onnx")
 
 

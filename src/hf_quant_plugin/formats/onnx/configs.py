@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+from ...compat.registration import remove_notice
 from ...log import warn_once
 from .decoder import Decoder
 
@@ -13,9 +14,11 @@ _SEARCH = "do_sample temperature top_k top_p repetition_penalty num_beams length
 
 def write_configs(decoder: Decoder, folder: Path) -> None:
     config = copy.deepcopy(decoder.model.config)
-    vars(config).pop("quantization_config", None)  # it describes safetensors, and would ask for the plugin
+    remove_notice(config)
+    for key in ("quantization_config", "_pre_quantization_dtype"):  # a reader would ask for the plugin
+        vars(config).pop(key, None)
     config.dtype, config.use_cache = "float32", True
-    config.to_json_file(folder / "config.json")
+    config.save_pretrained(folder)
     generation = decoder.model.generation_config
     generation.cache_implementation = None  # the graph has one kind of cache
     generation.to_json_file(folder / "generation_config.json")

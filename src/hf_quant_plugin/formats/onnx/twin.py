@@ -1,4 +1,4 @@
-"""A copy of a model to trace and to compare with: unfused fp32 on the CPU, with eager attention and exact activations."""
+"""A copy of a model to trace and compare with: unfused fp32 on the CPU, with eager attention and exact activations."""
 
 import copy
 import tempfile
