@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..kernels import fused
-from .calls import Call, Slots, Template, Unverified
+from .calls import Call, Slots, Template
 from .norm import Norm
 
 DECLINED = object()  # the result of a call that has to go to the original forward after all
@@ -51,9 +51,9 @@ class Attention:
     update: Template | None  # None where the cache is a tuple
     result: Template
 
-    def bind(self, module: nn.Module, call: Call) -> Callable[[Slots], Any]:
+    def bind(self, module: nn.Module, call: Call) -> Callable[[Slots], Any] | None:
         if not call.get("hidden").is_cpu:
-            raise Unverified("attention is fused on the CPU only")
+            return None
         run, hidden = BoundAttention(self, module, "<weights>" in self.result.uses), self.names["hidden"] or ""
         return lambda slots: self.result.fill(slots) if run(slots[hidden], slots) else DECLINED
 
@@ -90,7 +90,7 @@ class BoundAttention:
                 mask = mask[:, :, slots[spec.names["cache_position"] or ""]]
             if mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads) or mask.shape[2] != tokens:
                 return False
-        key, value = x.new_empty((batch, key_heads, tokens, width)), x.new_empty((batch, key_heads, tokens, width))
+        value = torch.empty_like(key := x.new_empty((batch, key_heads, tokens, width)))
         slots["<key>"], slots["<value>"], slots["<index>"] = key, value, self.index
         cos = sin = None
         if spec.rotary:

@@ -42,14 +42,15 @@ class Block:
     mlp: Mlp
     result: Template
 
-    def bind(self, block: nn.Module, call: Call) -> Callable[[Slots], Any]:
+    def bind(self, block: nn.Module, call: Call) -> Callable[[Slots], Any] | None:
         if not call.get("hidden").is_cpu:
-            raise Unverified("a whole block is fused on the CPU only")
+            return None
         first, second = self.halves
         needs_weights = "<weights>" in self.result.uses
         attention = BoundAttention(self.attention, block.get_submodule(first.module), needs_weights, *first.bind(block))
         mlp = fused.Branch(*self.mlp.branch(block.get_submodule(second.module))[:3], *second.bind(block))
         hidden, arguments, result = call.name_of("hidden") or "", self.attention_call.fill, self.result.fill
+        returns_arguments = not self.result.uses.isdisjoint(call.values)
 
         def run(slots: Slots) -> Any:
             inner = arguments(slots)
@@ -57,7 +58,7 @@ class Block:
                 return DECLINED
             x = inner["<output>"]
             inner["<output>"] = fused.branch(x, mlp, x)
-            return result(inner | slots)
+            return result(inner | slots if returns_arguments else inner)
 
         return run
 

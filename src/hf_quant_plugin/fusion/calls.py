@@ -29,24 +29,20 @@ class Unverified(Exception):
     """Says why a module cannot be fused."""
 
 
-class UnknownArgument(Unverified):
-    pass
-
-
 def _kind(value: Any) -> Hashable:
     kind = type(value)
     if kind is Tensor:
         return value.dtype, value.ndim, value.is_cpu
     if kind is tuple:
-        return tuple(map(_kind, value))
+        return tuple([each.ndim if type(each) is Tensor else type(each) for each in value])
     return value if value is None or kind is bool else kind
 
 
 def form(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
     """What code may branch on in a call, short of its sizes. Each form is probed before it runs fused."""
-    values = (*args, *kwargs.values())
     hidden = args[0] if args else kwargs.get("hidden_states")
-    return *kwargs, *map(_kind, values), type(hidden) is Tensor and hidden.shape[1:2] == (1,)
+    is_one_token = type(hidden) is Tensor and hidden.ndim == 3 and hidden.size(1) == 1
+    return *kwargs, *map(_kind, args), *map(_kind, kwargs.values()), is_one_token
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Call:
             if name in roles or value is None or (value is default and not isinstance(value, Tensor)):
                 continue
             if name not in _ROLES or (_ROLES[name] == "flag") != isinstance(value, bool):
-                raise UnknownArgument(f"it is passed {name}, which is unknown")
+                raise Unverified(f"it is passed {name}, which is unknown")
             roles[name] = _ROLES[name]
         return Call(values, len(args), roles)
 

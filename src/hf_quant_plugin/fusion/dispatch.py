@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable
 from functools import cache, wraps
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..kernels import cpu, fused
+from ..kernels import fused
 from ..log import warn_once
 from . import head
 from .attention import DECLINED
-from .calls import Call, Slots, UnknownArgument, Unverified, form
+from .calls import Call, Unverified, form
 from .guard import Guard, fingerprint, obstacle, runs_plainly
 from .probe import Conditions, IndexNeeded, is_linear, original_class
 from .shared_input import SharedInput
@@ -44,12 +44,17 @@ def verified(find: Finder, module: nn.Module, call: Call, call_form: Hashable) -
 class Fusion:
     """A fused module's `_fusion`. A copy of the module gets a blank one, and probes again."""
 
-    def __init__(self, find: Finder | None, shared: tuple[str, ...] = ()) -> None:
-        self.find, self.shared = find, shared
+    def __init__(self, find: Finder | None, layers: tuple[str, ...], shared: tuple[str, ...]) -> None:
+        self.find, self.layers, self.shared = find, layers, shared
         self.current: tuple[Guard, dict[Hashable, Any]] | None = None  # replaced whole, as threads share it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusion, (self.find, self.shared)
+        return Fusion, (self.find, self.layers, self.shared)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        inside = dict(module.named_modules())
+        replaced = (f"{name} was wrapped or replaced" for name in self.layers if not is_linear(inside.get(name)))
+        return next(replaced, None) or obstacle(module)
 
     def handler(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         current = self.current
@@ -61,31 +66,31 @@ class Fusion:
         return handler
 
     def _new_handler(self, module: nn.Module, args: Any, kwargs: Any, call_form: Hashable) -> Any:
-        if obstacle(module):
+        hidden = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
+        if self.obstacle(module) or not _has_kernel(module, hidden):
+            return None
+        merges = self.find is None or (bool(self.shared) and not hidden.is_cpu)
+        if merges and not (launches_cost(hidden) and all(getattr(module, name).is_plain for name in self.shared)):
             return None
         try:
-            call = Call.bind(original_class(module).forward, args, kwargs, strict=self.find is not None)
-            return tuple(call.values), self._bind(module, call, call_form)
+            call = Call.bind(original_class(module).forward, args, kwargs, strict=not merges)
+            spec = SharedInput(self.shared) if merges else verified(self.find, module, call, call_form)  # type: ignore[arg-type]
         except Unverified as error:
-            if isinstance(error, UnknownArgument):
-                warn_once(f"{type(module).__name__} runs unfused, which is slower, when {error}.")
+            if hidden.is_cpu:
+                warn_once(f"some calls of {type(module).__name__} run unfused, which is slower, as {error}.")
             return None
+        run = spec.bind(module, call)
+        return run and (tuple(call.values), run)
 
-    def _bind(self, module: Any, call: Call, call_form: Hashable) -> Callable[[Slots], Any]:
-        hidden, layers = call.get("hidden"), [each for each in module.modules() if is_linear(each)]
-        if hidden.dtype not in fused.DTYPES or hidden.is_meta or not hidden.numel():
-            raise Unverified("no kernel takes its input")
-        if self.find is None or (self.shared and not hidden.is_cpu):
-            shared = [getattr(module, name, None) for name in self.shared]
-            if not launches_cost(hidden) or not all(is_linear(each) and each.is_plain for each in shared):  # type: ignore[union-attr]
-                raise Unverified("merging its layers would gain nothing")
-            return SharedInput(self.shared).bind(module, call)
-        tensors = (each for inner in module.modules() for each in inner._parameters.values() if each is not None)
-        if not all(type(each) is nn.Parameter and each.device == hidden.device for each in tensors):
-            raise Unverified("its weights are sharded, or elsewhere")
-        if hidden.is_cpu and not (cpu.ISAS and all(layer.resident().is_tiled for layer in layers)):
-            raise Unverified("its weights do not run on the C kernel")
-        return verified(self.find, module, call, call_form).bind(module, call)
+
+def _has_kernel(module: Any, hidden: Any) -> bool:
+    """Not for weights that are sharded, offloaded or on the plain-torch path."""
+    if type(hidden) is not Tensor or hidden.dtype not in fused.DTYPES or hidden.is_meta:
+        return False
+    tensors = (each for inner in module.modules() for each in inner._parameters.values() if each is not None)
+    if not all(type(each) is nn.Parameter and each.device == hidden.device for each in tensors):
+        return False
+    return not hidden.is_cpu or all(each.resident().is_tiled for each in module.modules() if is_linear(each))
 
 
 def launches_cost(tensor: Any) -> bool:

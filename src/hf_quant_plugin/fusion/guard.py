@@ -1,7 +1,7 @@
 """Notices any change to a module, or to what is inside it, since it was probed."""
 
 from collections.abc import Hashable
-from operator import attrgetter, itemgetter
+from operator import attrgetter, getitem, is_, itemgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -47,39 +47,52 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 class Guard:
-    """Holds copies of the dicts that make up the modules, so that one comparison finds any change.
+    """Keeps the sizes of the dicts that make up the modules, and those of their entries that matter. It is checked
+    on every call, with cold caches, so it is laid out for a few passes in C over little memory.
 
     It refers neither to the module nor to its dict, which would keep a deleted model in memory until a collection.
     """
 
     def __init__(self, module: nn.Module) -> None:
         inside = list(module.modules())[1:]
-        names = ["_modules", *(name for name in own_attributes(module))]
-        self.size, self.own = len(vars(module)), itemgetter(*names, "_parameters")
-        self.values = self.own(vars(module))
-        self.live: list[Any] = [*_GLOBAL_HOOKS, module._modules]
+        self.size, self.own = len(vars(module)), itemgetter("_modules", "_parameters", *own_attributes(module))
+        self.own_values = self.own(vars(module))
+        self.sized: list[Any] = [*_GLOBAL_HOOKS, module._modules]
+        entries = [(module._modules, name) for name in module._modules]
         for inner in inside:
-            self.live += [vars(inner), inner._modules, inner._forward_hooks, inner._forward_pre_hooks]
-            if not isinstance(inner, QuantLayer):  # those are read afresh on each call
-                self.live.append(inner._parameters)
+            attributes = vars(inner)
+            self.sized += [attributes, inner._forward_hooks, inner._forward_pre_hooks]
+            names = ["training", "_parameters", "_forward_hooks", "_forward_pre_hooks", "forward"]
+            if isinstance(inner, QuantLayer):  # its tensors are read afresh on each call
+                names.append("quant")
+            else:
+                names += ["_modules", *own_attributes(inner)]
+                self.sized += [inner._modules, inner._parameters]
+                entries += [(table, name) for table in (inner._modules, inner._parameters) for name in table]  # type: ignore[misc]
+            entries += [(attributes, name) for name in names if name in attributes]
+        self.sizes = list(map(len, self.sized))
+        self.tables, self.names = zip(*entries, strict=True)
+        self.values = list(map(getitem, self.tables, self.names))
         configs = (value for each in module.modules() for value in own_attributes(each).values() if _is_config(value))
-        self.live += {id(config): vars(config) for config in configs}.values()
-        self.copies = [dict(each) for each in self.live]
+        self.configs = list({id(config): vars(config) for config in configs}.values())
+        self.settings = [dict(each) for each in self.configs]
+        self.inside, self.types = inside, list(map(type, inside))
         self.classes = list({original_class(each) for each in module.modules()})
         self.forwards = list(map(_FORWARD, self.classes))
-        self.inside, self.types = inside, list(map(type, inside))
 
     def holds(self, module: nn.Module) -> bool:
         attributes = vars(module)
         try:
             return (
-                self.live == self.copies
+                list(map(len, self.sized)) == self.sizes
+                and all(map(is_, map(getitem, self.tables, self.names), self.values))
                 and len(attributes) == self.size
-                and self.own(attributes) == self.values
+                and self.own(attributes) == self.own_values
+                and self.configs == self.settings
                 and list(map(type, self.inside)) == self.types
                 and list(map(_FORWARD, self.classes)) == self.forwards
             )
-        except (KeyError, RuntimeError, TypeError, ValueError):  # a tensor was replaced, and == has no one answer
+        except (KeyError, RuntimeError, TypeError, ValueError):  # an entry is gone, or == met a new tensor
             return False
 
 

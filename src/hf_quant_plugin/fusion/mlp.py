@@ -38,14 +38,14 @@ class Mlp:
         activation = fused.ACTIVATIONS.index(self.activation)
         return fused.Branch(fused.layers(module, self.first), activation, fused.layers(module, [self.last]))
 
-    def bind(self, module: Any, call: Call) -> Callable[[Slots], Any]:
+    def bind(self, module: Any, call: Call) -> Callable[[Slots], Any] | None:
         name = call.name_of("hidden") or ""
         if call.get("hidden").is_cpu:
             branch = self.branch(module)
             return lambda slots: fused.branch(slots[name], branch)
         first, last = [module.get_submodule(each) for each in self.first], module.get_submodule(self.last)
         if len(first) != 2 or self.activation not in ("silu", "gelu_tanh") or not all(each.is_plain for each in first):
-            raise Unverified("the GPU kernels fuse only a separate gate with silu or gelu_tanh")
+            return None  # the GPU kernels fuse no other kind
         return partial(_gated_on_gpu, name, first[0], first[1], self.activation, last)
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from ..packing import packed_words
 from ..weight import QuantWeight
 from . import reference
+from .huge_pages import empty_words
 from .resident import Resident, as_bytes, as_floats
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -52,7 +53,7 @@ def _untile_groups(values: Tensor, out_features: int) -> Tensor:
 
 def to_resident(weight: QuantWeight) -> Resident:
     w = reference.to_resident(weight)
-    tiles = w.qweight.new_empty((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
+    tiles = empty_words((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
     _C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
     zero_point = None if weight.zero_point is None else _tile_groups(weight.zero_point)
     return w._replace(

@@ -53,10 +53,12 @@ def layers(module: Any, names: Iterable[str]) -> Layers:
 
 
 def branch(x: Tensor, spec: Branch, residual: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    shape = x.shape
-    y = x.new_empty((*shape[:-1], spec.last[0][1]["out_features"]), dtype=dtype)
-    residual = residual if residual is None else residual.contiguous()
-    cpu._C.branch(cpu.isa, torch.get_num_threads(), x.contiguous(), shape[:-1].numel(), spec, residual, y)
+    if residual is None:
+        y = x.new_empty((*x.shape[:-1], spec.last[0][1]["out_features"]), dtype=dtype)
+    else:
+        y = torch.empty_like(residual := residual.contiguous())
+    rows = y.numel() // spec.last[0][1]["out_features"]
+    cpu._C.branch(cpu.isa, torch.get_num_threads(), x.contiguous(), rows, spec, residual, y)
     return y
 
 

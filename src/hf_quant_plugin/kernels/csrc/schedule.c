@@ -11,14 +11,14 @@
 #endif
 
 /* Below this many multiply-adds, waking the pool costs more than it saves. */
-#define PARALLEL_WORK 65536.0
+#define PARALLEL_WORK 262144.0
 /* Preparing or dequantizing one value costs about this many multiply-adds. */
 #define VALUE_WORK 8.0
 
 typedef struct {
     void (*body)(const void *, int64_t);
     const void *context;
-    int64_t count, threads;
+    int64_t count, threads, shortest;
     volatile int64_t next;
 } queue;
 
@@ -27,19 +27,22 @@ typedef struct {
 static void drain(int64_t first_thread, int64_t last_thread, void *context) {
     queue *q = context;
     (void)first_thread, (void)last_thread;
-    for (;;) {
-        const int64_t left = q->count - FETCH_ADD(&q->next, 0);
-        if (left <= 0) return;
-        const int64_t run = hq_ceil_div(left, 2 * q->threads), begin = FETCH_ADD(&q->next, run);
-        for (int64_t i = begin; i < hq_min(begin + run, q->count); i++) q->body(q->context, i);
+    const queue own = {q->body, q->context, q->count, q->threads, q->shortest, 0}; /* the counter's cache line moves between cores */
+    for (int64_t taken = 0; taken < own.count;) {
+        const int64_t run = hq_ceil_div(own.count - taken, 2 * own.threads) + own.shortest;
+        const int64_t begin = FETCH_ADD(&q->next, run);
+        taken = begin + run;
+        for (int64_t i = begin; i < hq_min(taken, own.count); i++) own.body(own.context, i);
     }
 }
 
 const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t),
                         const void *context) {
-    queue q = {body, context, count, hq_min(pool.threads, count), 0};
-    if (pool.run && q.threads > 1 && work >= PARALLEL_WORK)
+    queue q = {body, context, count, hq_min(pool.threads, count), 0, 0};
+    if (pool.run && q.threads > 1 && work >= PARALLEL_WORK) {
+        q.shortest = (int64_t)((double)count * PARALLEL_WORK / (4 * work));
         return pool.run(0, q.threads, 1, drain, &q) ? "torch's thread pool failed" : NULL;
+    }
     for (int64_t i = 0; i < count; i++) body(context, i);
     return NULL;
 }
