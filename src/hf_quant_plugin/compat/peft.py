@@ -209,8 +209,12 @@ def _merge(stock: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
 def _reporting_writes(model: Any, action: str, advice: str) -> Iterator[None]:
     layers = _packed_layers(model)
     for layer in layers.values():
-        layer.quant.writes = Writes()
-    yield
+        layer.quant.writes, layer.quant.unbiased_writes = Writes(), True
+    try:
+        yield
+    finally:
+        for layer in layers.values():
+            layer.quant.unbiased_writes = False
     written = {name: layer.quant.writes for name, layer in layers.items() if layer.quant.writes.change}
     if not written:
         return

@@ -1,7 +1,7 @@
 """What every quantized layer shares: holding, moving, saving and rewriting a packed weight."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -25,18 +25,19 @@ _NO_ADAPTER = (
 
 @dataclass(frozen=True)
 class Writes:
-    """Sums of squares over the writes to a weight: of the weight, of the change asked for, and of what was missed."""
+    """Sums over the writes to a weight."""
 
-    weight: float = 0.0
-    change: float = 0.0
-    error: float = 0.0
+    weight: float = 0.0  # of its squares
+    error: float = 0.0  # of the squares of what rounding missed
+    change: float = 0.0  # of the squares of the change asked for
+    kept: float = 0.0  # of that change times the one made
 
     def __add__(self, other: "Writes") -> "Writes":
-        return Writes(self.weight + other.weight, self.change + other.change, self.error + other.error)
+        return Writes(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def __str__(self) -> str:
-        of_weight, of_change = ((self.error / size) ** 0.5 if size else 0.0 for size in (self.weight, self.change))
-        return f"an added error of {of_weight:.2%} of the weights, or {of_change:.0%} of the change"
+        error = (self.error / self.weight) ** 0.5 if self.weight else 0.0
+        return f"an added error of {error:.2%} of the weights, with {self.kept / self.change:.0%} of the change kept"
 
 
 @dataclass
@@ -53,6 +54,7 @@ class QuantState:
     loading: bool = True  # transformers initialises modules after it loads them; those writes are dropped
     has_adapter: bool = False  # the model has one, here or elsewhere
     is_shard: bool = False  # this is one rank's part of a tensor-parallel layer
+    unbiased_writes: bool = False  # see `rewritten`
     writes: Writes = field(default_factory=Writes)
 
 
@@ -230,9 +232,10 @@ class QuantLayer(nn.Module):
             self.rescale(factor)
             return
         wanted, changed = (new.T, (new != old).T) if self.transposed else (new, new != old)
-        self.store(rewritten(self.stored(), wanted.float() / self.quant.gain, changed))
-        sizes = (new, new - old, new - self.dense(old.dtype))
-        self.quant.writes += Writes(*(each.float().square().sum().item() for each in sizes))
+        self.store(rewritten(self.stored(), wanted.float() / self.quant.gain, changed, self.quant.unbiased_writes))
+        asked, made = new.float() - old.float(), self.dense(old.dtype).float() - old.float()
+        products = (new.float().square(), (asked - made).square(), asked.square(), asked * made)
+        self.quant.writes += Writes(*(each.sum().item() for each in products))
 
     # nn.Module's hooks.
 
