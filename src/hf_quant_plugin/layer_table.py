@@ -4,8 +4,9 @@ import html
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a dotted name
 
@@ -59,19 +60,22 @@ class Report:
 
     def _table(self) -> tuple[list[tuple[str, ...]], list[str]]:
         """Layers that differ only in their number share a row, and rows that share a note share its number."""
-        alike: dict[LayerReport, list[LayerReport]] = defaultdict(list)
+        alike: dict[tuple[Any, ...], list[LayerReport]] = defaultdict(list)
         for layer in self.layers:
-            alike[replace(layer, name=BLOCK_NUMBER.sub("*", layer.name))].append(layer)
+            name, *others = vars(layer).values()
+            alike[(BLOCK_NUMBER.sub("*", name), *others)].append(layer)
         notes: dict[str, int] = {}
         rows = [("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")]
-        for key, layers in alike.items():
+        patterns = {pattern: i for i, pattern in enumerate(dict.fromkeys(key[0] for key in alike))}
+        for (pattern, *_), layers in sorted(alike.items(), key=lambda row: (patterns[row[0][0]], row[1][0].bits or 0)):
+            key = layers[0]
             fusion = key.fusion and (
                 key.fusion if "not fused" in key.fusion.partition(";")[0] else f"fused: {key.fusion}"
             )
             remarks = filter(None, (key.reason, key.tied_to and f"tied to {key.tied_to}", fusion))
             rows.append(
                 (
-                    key.name if len(layers) > 1 else layers[0].name,
+                    pattern if len(layers) > 1 else key.name,
                     str(len(layers)),
                     "x".join(map(str, key.shape)),
                     str(key.bits or "dense"),

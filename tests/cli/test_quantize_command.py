@@ -279,6 +279,7 @@ def test_other_kinds_of_model_keep_their_head_and_processor(tiny):
         (("--format", "gptq", "--method", "sinq"), "method"),
         (("--format", "gptq", "--method", "hqq"), "fractional zero points"),
         (("--format", "gptq", "--target-bits", 4), "with target_bits, a layer has 5 bits"),
+        (("--calibration", "self", "--work-dir", "out/work"), "--work-dir is inside"),
         (("--private",), "goes with --push-to-hub"),
         (("--base-model", "../x"), "a name on the Hub"),
     ],

@@ -157,7 +157,7 @@ def _surviving(entry: _Entry) -> Iterator[None]:
         yield
     except Exception as error:
         entry.status, entry.facts["error"] = "failed", explain(error)
-        say(f"Error: {entry.facts['error']}")
+        say(f"Error, for {entry.folder}: {entry.facts['error']}")
 
 
 def _prepare(entry: _Entry, hub: Repository | None, overwrite: bool, reserved: Counter[Any]) -> None:

@@ -1,39 +1,53 @@
 """What a checkpoint holds, from its config and its files' headers alone. It imports no torch."""
 
+import json
+import mmap
 import re
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from functools import cache
 from math import prod
 from pathlib import Path
-from typing import Any
-
-from safetensors import SafetensorError, safe_open
+from typing import Any, NamedTuple
 
 from ..formats import foreign
-from ..layer_table import BLOCK_NUMBER, LayerReport, Report
+from ..layer_table import LayerReport, Report
 
 _NATIVE = "hf_quant_plugin"
 _ONNX_FILE = "model.onnx"
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
+_NUMBERS = {"U8": "B", "I8": "b", "I16": "h", "I32": "i", "I64": "q", "F32": "f"}
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """A tensor in an open file."""
+class _Stored(NamedTuple):
+    """A tensor in a file."""
 
-    view: Any
+    shape: list[int]
+    dtype: str
+    bits: int
+    file: mmap.mmap
+    start: int
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.view.get_shape())
+    def read(self) -> tuple[Any, ...]:
+        return struct.unpack_from(f"<{prod(self.shape)}{_NUMBERS[self.dtype]}", self.file, self.start)
 
-    @property
-    def bits(self) -> int:
-        width = re.search(r"\d+", self.view.get_dtype())  # as in BF16 and F8_E4M3; BOOL has none
-        return prod(self.shape) * (int(width[0]) if width else 8)
 
-    def read(self) -> Any:
-        return self.view[...].tolist()
+def _header(path: Path) -> Iterator[tuple[str, _Stored]]:
+    """The safetensors library takes seconds over the many tensors of a mixture of experts, so this reads its JSON."""
+    try:
+        with open(path, "rb") as opened:
+            file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        if (data := 8 + int.from_bytes(file[:8], "little")) > _MAX_HEADER_BYTES:
+            raise ValueError("it is not safetensors")
+        for key, entry in json.loads(file[8:data]).items():
+            if key != "__metadata__":
+                start, end = entry["data_offsets"]
+                if data + end > len(file):
+                    raise ValueError(f"it ends before {key} does")
+                yield key, _Stored(entry["shape"], entry["dtype"], 8 * (end - start), file, data + start)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is missing or damaged ({error}). Copy or download it again.") from error
 
 
 _Tensors = Mapping[str, _Stored]
@@ -59,7 +73,7 @@ def _awq(tensors: _Tensors, described: Any) -> _Sizes:
 
 def _hqq(tensors: _Tensors, _: Any) -> _Sizes:
     out, inputs = tensors["shape"].read()
-    return out, inputs, round(tensors["nbits"].read()), out * inputs // prod(tensors["scale"].shape)
+    return out, inputs, round(tensors["nbits"].read()[0]), out * inputs // prod(tensors["scale"].shape)
 
 
 def _compressed_tensors(tensors: _Tensors, described: Any) -> _Sizes:
@@ -150,21 +164,22 @@ def read(folder: Path, format: str) -> Report:
         raise FileNotFoundError(f"{folder} holds no weights. Is it fully downloaded?")
     modules: dict[str, dict[str, _Stored]] = defaultdict(dict)
     for file in (file for file in files if file.suffix == ".safetensors"):  # a .bin file has no header to read
-        try:
-            opened = safe_open(file, framework="numpy")
-        except (SafetensorError, FileNotFoundError) as error:
-            raise ValueError(f"{file} is missing or damaged ({error}). Copy or download it again.") from error
-        for key in opened.keys():  # noqa: SIM118 (it is not a mapping)
+        for key, tensor in _header(file):
             module, _, leaf = key.rpartition(".")
-            modules[module][leaf] = _Stored(opened.get_slice(key))
+            modules[module][leaf] = tensor
     described = None if format in ("dense", "native") else foreign.describe(folder)
     layers = [layer for name, tensors in modules.items() for layer in _layers(name, tensors, format, described)]
     method = _declared(folder).get("method") if format == "native" else format
     return Report(_in_order(layers), method, sum(file.stat().st_size for file in files))
 
 
+@cache
+def _sortable(part: str) -> str:
+    return part.zfill(8) if part.isdigit() else part
+
+
 def _in_order(layers: Iterable[LayerReport]) -> tuple[LayerReport, ...]:
-    return tuple(sorted(layers, key=lambda layer: BLOCK_NUMBER.sub(lambda number: number[0].zfill(8), layer.name)))
+    return tuple(sorted(layers, key=lambda layer: ".".join(map(_sortable, layer.name.split(".")))))
 
 
 def _layers(name: str, tensors: _Tensors, format: str, described: Any) -> Iterator[LayerReport]:
@@ -174,7 +189,7 @@ def _layers(name: str, tensors: _Tensors, format: str, described: Any) -> Iterat
             *shape, bits, group_size = sizes(tensors, described)
             if "layout" in tensors:  # a stack of experts
                 name, shape = re.sub(r"packed_(?=[^.]*$)", "", name), tensors["layout"].read()[:3]
-        except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+        except (KeyError, ValueError, TypeError, ZeroDivisionError, struct.error) as error:
             raise ValueError(f"{name} is not stored as the {format} format requires ({error!r}).") from error
         size = sum(tensor.bits for leaf, tensor in tensors.items() if leaf not in ("bias", "weight", "layout")) // 8
         yield LayerReport(name, tuple(shape), size, bits, group_size)
@@ -182,7 +197,7 @@ def _layers(name: str, tensors: _Tensors, format: str, described: Any) -> Iterat
     for leaf, tensor in tensors.items():
         if sum(size > 1 for size in tensor.shape) > 1:
             yield LayerReport(
-                name if leaf == "weight" else f"{name}.{leaf}".lstrip("."), tensor.shape, tensor.bits // 8
+                name if leaf == "weight" else f"{name}.{leaf}".lstrip("."), tuple(tensor.shape), tensor.bits // 8
             )
 
 

@@ -1,15 +1,29 @@
 """`hf-quant inspect`."""
 
-from contextlib import suppress
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..layer_table import megabytes
 from . import checkpoint, plots, record
 from .console import Result
 
 _FIELDS = ("name", "shape", "bytes", "bits", "group_size")
 
 
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """With many thousands of tensors, it would take a third of the time, and find nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_no_cycle_collection()
 def inspect(path: str, plot: Path | None, overwrite: bool) -> Result:
     plots.check(plot, overwrite)
     folder = _folder(path)
@@ -19,7 +33,7 @@ def inspect(path: str, plot: Path | None, overwrite: bool) -> Result:
     architecture = (config.get("architectures") or [config.get("model_type")])[0]
     lines = [f"{architecture}, {format}" + "".join(f", {key}={value}" for key, value in settings.items())]
     lines += [] if found.layers else ["Its layers are not listed, as a .bin file would have to be loaded."]
-    lines.append(str(found) if found.layers else str(found).splitlines()[-1])
+    lines.append(str(found) if found.layers else f"{megabytes(found.bytes)} in all")
     if measured:
         lines.append(summary(measured))
     if plot:

@@ -27,6 +27,8 @@ _WINDOW = 512
 # Another format may hold the same codes in another order, and a model in bf16 then adds up differently.
 _TOLERANCE = 0.05
 
+_Fingerprint = tuple[dict[str, str], Tensor | None]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -155,6 +157,8 @@ class Quantizing(Job):
         if (format := self.source.format) != "dense":
             raise ValueError(f"{self.source.name} is already quantized ({format}). To convert it, run hf-quant export.")
         card.metadata(self.source.folder / "README.md")
+        if (work := self.work_dir()) and work.resolve().is_relative_to(self.stage.target):
+            raise ValueError(f"--work-dir is inside {self.stage.target}, which is written in one piece. Move it out.")
         planned, _ = self._plan, self._sample
         if self.format == "onnx":
             check_exportable(self.source.skeleton)
@@ -204,9 +208,9 @@ class Quantizing(Job):
 
 
 @torch.no_grad()
-def _fingerprint(model: Any) -> tuple[str, Tensor | None]:
-    """A digest of its tensors and, if it runs on tokens alone, its output for a few."""
-    tensors = digest((name, tensor.cpu()) for name, tensor in sorted(model.state_dict().items()) if not tensor.is_meta)
+def _fingerprint(model: Any) -> _Fingerprint:
+    """A digest of each tensor that is not offloaded and, if it runs on tokens alone, its output for a few."""
+    tensors = {name: digest([(name, t.cpu())]) for name, t in model.state_dict().items() if not t.is_meta}
     if model.main_input_name != "input_ids" or not model.can_generate():
         return tensors, None
     ids = model.get_input_embeddings().weight.shape[0] // torch.arange(2, 10, device=model.device)[None]
@@ -214,8 +218,8 @@ def _fingerprint(model: Any) -> tuple[str, Tensor | None]:
     return tensors, output.logits.float().cpu()
 
 
-def _verify(expected: tuple[str, Tensor | None], found: tuple[str, Tensor | None], exact: bool) -> None:
-    same = expected[0] == found[0] or not exact
+def _verify(expected: _Fingerprint, found: _Fingerprint, exact: bool) -> None:
+    same = not exact or all(found[0].get(name, value) == value for name, value in expected[0].items())
     if (before := expected[1]) is not None and (after := found[1]) is not None:
         if before.isnan().any():
             raise ValueError("The quantized model's output is not finite. Try --dtype float32, or more bits.")
