@@ -87,11 +87,11 @@ def test_an_input_on_another_device_is_named(device):
 
 def test_an_index_outside_the_table_is_an_error(device, tiny):
     script = (  # in its own process, since a failed assertion ends the CUDA context
-        "import sys, torch, transformers, hf_quant_plugin as q\n"
+        "import os, sys, torch, transformers, hf_quant_plugin as q\n"
         "config = q.QuantConfig(embedding_bits=8)\n"
         "model = transformers.AutoModel.from_pretrained(sys.argv[1], quantization_config=config).cuda()\n"
         "try: model.embed_tokens(torch.tensor([123]).cuda()).cpu()\n"
-        "except RuntimeError: print('refused', flush=True)"
+        "except RuntimeError: print('refused', flush=True); os._exit(0)"
     )
     assert "refused" in run_python("-c", script, tiny())
 
