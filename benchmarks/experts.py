@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_quant_plugin import QuantConfig, report
 
 # hidden size, an expert's intermediate size, experts, and how many of them a token meets
-SHAPES = {"Granite 1B-A400M": (1024, 512, 32, 8), "OLMoE 1B-7B": (2048, 1024, 64, 8)}
+SHAPES = {"Granite 1B-A400M": (1024, 512, 32, 8), "OLMoE 1B-7B": (2048, 1024, 16, 8)}  # the real OLMoE has 64
 # A small vocabulary keeps the head, which costs both models the same, from hiding the difference.
 VOCABULARY, NEW_TOKENS = 512, 32
 
@@ -29,7 +29,7 @@ def saved(model_type: str, name: str, **sizes: int) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", default=list(SHAPES)[:1], choices=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=list(SHAPES))
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--prepare", action="store_true", help="only build the models")
     parser.add_argument("--repeats", type=int, default=5)

@@ -13,7 +13,7 @@ _RULES = {
     r"vocab_size(_per_layer_input)?": VOCABULARY,
     r"max_position_embeddings|n_positions": 256,
     r"(moe|shared|expert)_.*(intermediate|hidden)_size|shared_intermediate_size": 96,
-    r"(dense_)?intermediate_size(_mlp)?|(\w+coder_)?ffn_(dim|hidden_size)|n_inner|d_?ff|dim_ff": 160,
+    r"(\w*dense_)?intermediate_size(_mlp)?|(\w+coder_)?ffn_(dim|hidden_size)|n_inner|d_?ff|dim_ff": 160,
     r"(attention_)?hidden_size|n_embd|d_model|emb(ed)?_dim|embedding_size|word_embed_proj_dim": 128,
     r"lru_width|mamba_d_ssm": 128,
     r"\w+_lora_rank": 64,

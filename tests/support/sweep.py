@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_quant_plugin import QuantConfig, fusion, report
+from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.structure.roles import in_block
 from support.shrinking import VOCABULARY, small_model
 
@@ -81,7 +81,6 @@ def check(dense, method):
     )
     model.save_pretrained(dense.folder / method)
     logits, layers = _logits(model), report(model).layers
-    fusions = fusion.notes(model).values()
     reloaded = AutoModelForCausalLM.from_pretrained(dense.folder / method)
     assert torch.equal(_logits(reloaded), logits), "the reloaded model has other logits"
     dequantized = _logits(reloaded.dequantize())
@@ -99,6 +98,6 @@ def check(dense, method):
         "noise": dense.noise,
         "quantized": 1 - sum(left.values()),
         "left": left,
-        "fused": [part for part in _PARTS if any(note.split(";")[0] == part for note in fusions)],
+        "fused": [part for part in _PARTS if any((layer.fusion or "").split(";")[0] == part for layer in layers)],
         "notes": sorted({layer.reason for layer in layers if layer.bits and layer.reason}),
     }
