@@ -2,7 +2,7 @@ import gc
 import socket
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 from support.commands import publishable, run
 from support.mock_hub import TOKEN, mock_hub
 
@@ -48,5 +48,6 @@ def hub(monkeypatch, tmp_path, tmp_path_factory):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+            monkeypatch.setattr(file_download, name, value, raising=False)  # older releases keep copies there
         monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", cache, raising=False)
         yield server

@@ -181,7 +181,12 @@ class Source:
         device_map = self.loader.device_map or ("auto" if torch.cuda.is_available() else None)
         try:
             return self.model_class.from_pretrained(self.name, device_map=device_map, weights_only=True, **options)
-        except UnpicklingError as error:
+        except (UnpicklingError, OSError) as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, UnpicklingError):  # transformers 4 wraps it
+                cause = cause.__context__
+            if cause is None:
+                raise
             raise ValueError(
                 f"{self.name} has a .bin file that is damaged, or holds more than tensors. It was not run or loaded."
             ) from error
