@@ -31,6 +31,8 @@ def write(model: Any, folder: Path) -> None:
     check_exportable(model)
     if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("Part of this model is offloaded. Load it without offloading to export it to ONNX.")
+    if getattr(model, "_tp_size", None) or any(hasattr(tensor, "to_local") for tensor in model.parameters()):
+        raise ValueError("This model is sharded over processes. Save it, and export it to ONNX from one process.")
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLayer):
             if not isinstance(layer, DENSE_KINDS):

@@ -4,6 +4,8 @@ import copy
 import json
 from pathlib import Path
 
+from transformers.dynamic_module_utils import custom_object_save
+
 from ...compat.registration import remove_notice
 from ...log import warn_once
 from .decoder import Decoder
@@ -18,6 +20,8 @@ def write_configs(decoder: Decoder, folder: Path) -> None:
     for key in ("quantization_config", "_pre_quantization_dtype"):  # a reader would ask for the plugin
         vars(config).pop(key, None)
     config.dtype, config.use_cache = "float32", True
+    if decoder.model._auto_class is not None:  # a reader needs remote code to open the config
+        custom_object_save(decoder.model, folder, config=config)
     config.save_pretrained(folder)
     generation = decoder.model.generation_config
     generation.cache_implementation = None  # the graph has one kind of cache
