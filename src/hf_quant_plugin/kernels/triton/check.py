@@ -98,7 +98,8 @@ class _Probe:
 
     def products(self, kernel: Any) -> list[_Comparison]:
         variant, size = self.variant, self.variant.forms[0].in_features
-        rows, experts, routing = variant.tiles.rows + 2, 1, ()
+        rows, experts = variant.tiles.rows + 2, 1
+        routing: tuple[Any, ...] = ()
         index = torch.zeros(rows, dtype=torch.int64)
         if variant.indexed:
             # One expert has more than a tile of rows, one has none, and two rows name no expert.

@@ -1,5 +1,8 @@
 """Writes out rows of the weight: for embeddings, and for the products that torch does faster on a dense slab."""
 
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -4,6 +4,9 @@ A split product writes each part's sums to a workspace, and a second kernel adds
 additions would need a cleared buffer, which is a launch too, and would give other bits from run to run.
 """
 
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from collections.abc import Sequence
 
 import torch

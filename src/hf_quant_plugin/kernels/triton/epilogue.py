@@ -1,5 +1,8 @@
 """What is done to finished sums, in fp32."""
 
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

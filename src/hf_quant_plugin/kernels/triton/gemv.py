@@ -1,5 +1,8 @@
 """One row of input at a time, in fp32 throughout. A program takes all the inputs of a few outputs."""
 
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from collections.abc import Sequence
 
 import triton

@@ -4,6 +4,9 @@ A tile is one step of the inputs, for the outputs `first + outputs`. `first` is 
 are safe at any size. What lies outside `live` or past the last input is not read, and counts as zero.
 """
 
+# Triton reads annotations as the types of a kernel's arguments, so only constants have one.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
