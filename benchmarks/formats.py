@@ -92,10 +92,10 @@ def round_trip(result: Connection, native: Path, format: str, folder: str) -> No
     result.send((writing, time.perf_counter() - start, report(model).bytes))
 
 
-def memory(name: str) -> None:
+def memory(name: str, formats: list[str]) -> None:
     native = native_folder(name)
     header("", "export seconds", "import seconds", "packed GB", "peak anonymous GB", "over packed", "peak RSS GB")
-    for format in FORMATS:
+    for format in formats:
         with tempfile.TemporaryDirectory() as folder:
             writing, reading, packed, anonymous, resident = watch(round_trip, native, format, folder)
         row(format, writing, reading, packed / 1e9, anonymous / 1e9, (anonymous - packed) / 1e9, resident / 1e9)
@@ -106,10 +106,12 @@ def main() -> None:
     parser.add_argument("job", choices=["prepare", "speed", "memory"])
     parser.add_argument("--model")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="for memory")
     args = parser.parse_args()
     name = args.model or (LARGE if args.job == "memory" else MEDIUM)
     print(machine(), name)
-    {"prepare": prepare, "speed": partial(speed, repeats=args.repeats), "memory": memory}[args.job](name)
+    jobs = {"speed": partial(speed, repeats=args.repeats), "memory": partial(memory, formats=args.formats)}
+    jobs.get(args.job, prepare)(name)
 
 
 if __name__ == "__main__":
