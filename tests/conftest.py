@@ -4,6 +4,10 @@ from functools import cache
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 # Triton reads this once, when it is imported, and transformers may import it.
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
