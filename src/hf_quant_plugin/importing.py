@@ -109,9 +109,8 @@ class ImportingQuantizer(Quantizer):
         # Where only one of a tied pair is packed, tying them again would lose one.
         for names in loader.tied_names(model).values():
             if len({name.removesuffix(".weight") in weights for name in names if name in index}) > 1:
-                model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = (
-                    False
-                )
+                for each in (model.config, model.config.get_text_config(decoder=True)):
+                    each.tie_word_embeddings = False
         config = self.quantization_config
         config.overrides = _overrides(weights, Scheme(config.bits, config.group_size, config.symmetric)) or None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)

@@ -7,22 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..packing import pack, unpack
+from ..packing import unpack
 from ..weight import QuantWeight, Scheme
 from . import exchange
 from .exchange import Contents, Kind, Shapes, Unfit
 from .foreign import Foreign
 
 TENSORS = ("qweight", "qzeros", "scales")
+_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of the eight outputs in a GEMM word
 
 
 def _unpack_gemm(words: Tensor) -> Tensor:
-    """int32 `[n, out / 8]` -> uint8 `[out, n]`."""
-    return unpack(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
+    """int32 `[n, out / 8]` -> uint8 `[out, n]`. Transposing words is several times faster than transposing codes."""
+    words = words.T.contiguous()
+    return torch.stack([(words >> shift).to(torch.uint8) & 15 for shift in _SHIFTS], 1).flatten(0, 1)
 
 
 def _pack_gemm(codes: Tensor) -> Tensor:
-    return pack(codes.unflatten(0, (-1, 4, 2)).permute(3, 0, 2, 1).flatten(1), 4)
+    words = codes.new_zeros((len(codes) // 8, codes.shape[1]), dtype=torch.int32)
+    for output, shift in enumerate(_SHIFTS):
+        words |= codes[output::8].int() << shift
+    return words.T
 
 
 def read(name: str, tensors: Mapping[str, Tensor], foreign: Foreign) -> QuantWeight:
