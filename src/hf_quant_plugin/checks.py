@@ -74,12 +74,13 @@ def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torc
             tensor.data = tensor.data.reshape(declared.shape)
         if tensor.is_floating_point() and declared.is_floating_point():
             tensor.data = tensor.data.to(torch.float32 if keeps_fp32(model, name, dtype) else declared.dtype)
-        if (
-            tensor.is_cpu
-            and type(tensor.data) is Tensor
-            and tensor.nbytes <= _MOST_REALIGNED
-            and tensor.data_ptr() % 64
-        ):
-            tensor.data = tensor.data.clone()
         if isinstance(tensor, nn.Parameter):  # buffers may be masks of -inf
             check_finite(name, tensor)
+
+
+def realign_small_tensors(model: nn.Module) -> None:
+    """For a model that is packed by now, so that no weight is copied only to be dropped."""
+    for parameter in model.parameters():
+        is_plain = type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
+        if is_plain and parameter.nbytes <= _MOST_REALIGNED and parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()

@@ -62,7 +62,7 @@ class Loading:
         }
         self._accept_dense_shapes(declared, request.ignore_mismatched_sizes)
 
-        self.stacks = find_stacks(model)
+        self.stacks = {name: layout for name, layout in find_stacks(model).items() if name in self.found}
         decisions = plan(model, config, sites, self.found) | plan_stacks(model, config, self.stacks, tied)
         self.reasons = other_matrices(model)
         self.reasons |= {name: why for site, why in decisions.items() if isinstance(why, str) for name in site}
@@ -199,6 +199,7 @@ class Loading:
         for layer in model.modules():
             if isinstance(layer, QuantLayer):
                 layer.quant.int8_activations = self.config.int8_activations
+        checks.realign_small_tensors(model)
         anchor_dtype(model, self.dtype)
         packed = [name for name, module in model.named_modules() if isinstance(module, QuantLayer)]
         loader.keep_packed_layers_whole_on_save(model, packed)

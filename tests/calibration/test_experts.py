@@ -4,6 +4,7 @@ from support.calibrating import SAMPLES, calibrate, same_tensors, unseen_logits,
 from support.models import edited_copy, load, quantize, relative_error
 
 from hf_quant_plugin import report
+from hf_quant_plugin.calibration.run import Calibration
 from hf_quant_plugin.formats import awq_results
 from hf_quant_plugin.nn.experts import QuantExperts, stack_views
 
@@ -49,6 +50,16 @@ def test_an_expert_that_no_token_reaches_is_rounded_and_reported(tiny, method, t
     found, dense = (each.model.layers[0].mlp.experts.down_proj[3].clone() for each in (model, load(folder)))
     assert relative_error(found, dense) < 0.01
     assert same_tensors(calibrate(folder, method, bits=8, work_dir=tmp_path / "work"), model)
+
+
+def test_weights_stay_mapped_from_the_file_until_their_turn(folder, monkeypatch):
+    offsets, run = [], Calibration.run
+    name = "model.layers.0.self_attn.q_proj.weight"
+    monkeypatch.setattr(
+        Calibration, "run", lambda self: offsets.append(self.model.get_parameter(name).data_ptr() % 4096) or run(self)
+    )
+    calibrate(folder, "gptq")
+    assert offsets == [load(folder).get_parameter(name).data_ptr() % 4096]
 
 
 def test_a_target_gives_each_stack_one_width(folder, tmp_path):
