@@ -55,6 +55,7 @@ def table(measured: dict[str, dict[str, Any]]) -> str:
     built = {name: results for name, results in sorted(measured.items()) if results}
     passed = [results for results in built.values() if all(isinstance(each, dict) for each in results.values())]
     packed = sum(results[sweep.METHODS[0]]["quantized"] >= ENOUGH for results in passed)
+    waiting = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - measured.keys())
     columns = ["`model_type`", "Quantized", "Noise", *sweep.METHODS, "Fused", "Notes"]
     return "\n".join(
         [
@@ -66,8 +67,14 @@ def table(measured: dict[str, dict[str, Any]]) -> str:
             "\nNot tested, as shrinking the default config gives no working dense model: "
             + ", ".join(f"`{name}`" for name in sorted(measured.keys() - built.keys()))
             + ".",
+            *([f"\nNot measured yet: {', '.join(f'`{name}`' for name in waiting)}."] if waiting else []),
         ]
     )
+
+
+def write_page(measured: dict[str, dict[str, Any]]) -> None:
+    page, between = ROOT / "docs" / "models.md", r"(?s)(?<=<!-- table -->\n).*(?=<!-- end of table -->)"
+    page.write_text(re.sub(between, lambda _: f"\n{table(measured)}\n\n", page.read_text("utf-8")), "utf-8")
 
 
 def main() -> None:
@@ -85,10 +92,8 @@ def main() -> None:
         print(line(model_type, measured[model_type]), flush=True)
         if args.results:
             args.results.write_text(json.dumps(measured))
-    if measured.keys() >= MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
-        page = ROOT / "docs" / "models.md"
-        between = r"(?s)(?<=<!-- table -->\n).*(?=<!-- end of table -->)"
-        page.write_text(re.sub(between, lambda _: table(measured) + "\n", page.read_text()))
+        if args.results or not args.types:
+            write_page(measured)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _MOST_VALUES = 20_000_000
+_WIDEST = 4096  # calibration costs the cube of this
 VOCABULARY = 320
 _DEPTH = r"(num_hidden|num|n|decoder|encoder)_layers?"
 # The first rule that matches a setting's whole name gives its largest value.
@@ -85,6 +86,8 @@ def small_model(model_type, **changes):
         empty = AutoModelForCausalLM.from_config(config)
     if (size := sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))) > _MOST_VALUES:
         raise ValueError(f"{model_type} still has {size:,} values.")
+    if (width := max(getattr(module, "in_features", 0) for module in empty.modules())) > _WIDEST:
+        raise ValueError(f"{model_type} still has a layer with {width:,} inputs.")
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
