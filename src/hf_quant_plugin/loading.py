@@ -209,7 +209,7 @@ class Loading:
         self.reasons |= calibration.notes
         if self.config.scale_only:
             return
-        ties = {}
+        ties: dict[str, str] = {}
         for site in calibration.sites:
             owner, *others = (self.model.get_submodule(name) for name in site)
             for name in (name for name, layer in zip(site[1:], others, strict=True) if layer.quant is owner.quant):

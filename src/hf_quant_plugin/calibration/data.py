@@ -157,7 +157,7 @@ class _Parser:
     def _without_padding(self, ids: Tensor) -> Tensor:
         """With no mask to say, a run of the padding token at either end is padding."""
         pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
-        real = (ids != pad).nonzero() if isinstance(pad, int) else ()
+        real: Any = (ids != pad).nonzero() if isinstance(pad, int) else ()
         if not len(real):
             return ids
         first, end = int(real[0]), int(real[-1]) + 1
@@ -167,8 +167,8 @@ class _Parser:
         inputs.pop("labels", None)
         ids = inputs.get("input_ids")
         if isinstance(ids, list) and ids and isinstance(ids[0], list):  # rows that may differ in length
-            for row in zip(*inputs.values(), strict=True):
-                yield from self._from_inputs(dict(zip(inputs, row, strict=True)), where)
+            for cells in zip(*inputs.values(), strict=True):
+                yield from self._from_inputs(dict(zip(inputs, cells, strict=True)), where)
             return
         batched = not any(isinstance(value, list) for value in inputs.values())
         inputs = {k: torch.as_tensor(v, device="cpu") if hasattr(v, "__len__") else v for k, v in inputs.items()}

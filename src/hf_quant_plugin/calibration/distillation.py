@@ -63,7 +63,7 @@ class _ScaledProduct(torch.autograd.Function):
         return x @ _dense(w, log_gain).T
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         (x, log_gain), w = ctx.saved_tensors, ctx.w
         dense = _dense(w, log_gain)
         each = (grad.reshape(-1, w.out_features).T @ x.reshape(-1, w.in_features)).mul_(dense)

@@ -79,7 +79,7 @@ def _listed(numbers: Collection[int], experts: int) -> str:
 def expert_places(block: nn.Module) -> dict[nn.Module, tuple[nn.Module, str]]:
     """For each module of an expert: its list, and its name within the expert. Modules at one place do not feed
     each other. A list of the model's own holds experts if a router beside it has an output for each."""
-    places = {}
+    places: dict[nn.Module, tuple[nn.Module, str]] = {}
     for holder in block.modules():
         beside = [child for child in holder.children() if not isinstance(child, nn.ModuleList | nn.ModuleDict)]
         routed = {len(p) for child in beside for p in child.parameters() if p.dim() == 2}

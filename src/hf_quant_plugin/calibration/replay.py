@@ -81,8 +81,10 @@ class Replay:
                 self.calls.append(self._record(batch, skip=False))
         order: TopologicalSorter[Step] = TopologicalSorter()
         for calls in self.calls:
-            for before, step in pairwise([None, *calls]):
-                order.add(step, *([before] if before else []))
+            for step in calls:
+                order.add(step)
+            for before, step in pairwise(calls):
+                order.add(step, before)
         self.steps = list(order.static_order())
         position = {step: i for i, step in enumerate(self.steps)}
         uses = ((position[step], call) for calls in self.calls for step, call in calls.items())

@@ -40,7 +40,8 @@ def descend(
         [{"params": p, "lr": rate / math.sqrt(steps)} for p, rate in rates], eps=1e-12, fused=True
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
-    shuffler, queue = random.Random(seed), []
+    shuffler = random.Random(seed)
+    queue: list[int] = []
     for step in range(1, steps + 1):
         queue = queue or shuffler.sample(batches, len(batches))
         with torch.enable_grad():

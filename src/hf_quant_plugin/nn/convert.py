@@ -107,7 +107,8 @@ def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
         raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
     restore_stacks(model, dtype)
     weights: dict[int, nn.Parameter] = {}
-    for layer in (layer for layer in layers if isinstance(layer, DENSE_KINDS)):
+    layers = [layer for layer in layers if isinstance(layer, DENSE_KINDS)]
+    for layer in layers:
         if id(layer.quant) not in weights:
             weights[id(layer.quant)] = nn.Parameter(layer.dense(dtype))
         weight = weights[id(layer.quant)]

@@ -138,7 +138,8 @@ class StackView:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        left, right = args[:2] if len(args) > 1 else (None, None)
+        pair: Any = args[:2] if len(args) > 1 else (None, None)
+        left, right = pair
         if func in _MATMUL and not kwargs:
             if isinstance(right, cls) and right.transposed and right._takes(left):
                 return right._times(left)
@@ -176,6 +177,10 @@ class _ReadOnly(Tensor):
                 raise RuntimeError(_READ_ONLY)
 
             def guarded(tensor: Tensor) -> Tensor:
-                return tensor.as_subclass(cls) if any(torch._C._is_alias_of(tensor, c) for c in copies) else tensor
+                return (
+                    tensor.as_subclass(cls)
+                    if any(tensor.untyped_storage() is c.untyped_storage() for c in copies)
+                    else tensor
+                )
 
             return tree_map_only(Tensor, guarded, result)

@@ -76,9 +76,9 @@ def find_stacks(model: Any) -> dict[str, Layout]:
     found = {}
     for family in families.values():
         guess = _looks_transposed(list(family.values()), widths)
-        for name, stack in family.items():
+        for name, member in family.items():
             holder = model.get_submodule(name.rpartition(".")[0])
-            found[name] = Layout.of(stack, getattr(holder, "is_transposed", guess))
+            found[name] = Layout.of(member, getattr(holder, "is_transposed", guess))
     return found
 
 
