@@ -149,7 +149,7 @@ def fsdp2_can_shard_on_meta_and_load_afterwards(folder):
 
 @check(dense_table=(None,), packed_table=(8,))
 def fsdp_size_loads_runs_and_saves(folder, embedding_bits):
-    config = QuantConfig(embedding_bits=embedding_bits)
+    config = QuantConfig(embedding_bits=embedding_bits, fuse=False)
     model, single = sharded(folder / "tied", config, fsdp_size=2), load(folder / "tied", quantization_config=config)
     assert is_sharded(model.model.layers[0].mlp.up_proj.qweight)
     assert torch.equal(logits(model), logits(single))
