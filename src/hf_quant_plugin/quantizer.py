@@ -23,6 +23,7 @@ from .weight import TENSOR_NAMES
 
 
 class Quantizer(HfQuantizer):
+    quantization_config: QuantConfig
     requires_calibration = False
     requires_parameters_quantization = True
 

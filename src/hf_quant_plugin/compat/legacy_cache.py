@@ -79,9 +79,9 @@ def repair(model: Any, custom_models: list[Any]) -> None:
     is_legacy = bool(names & _REMOVED) or (prepares_itself and "get_max_length" in names)
     if is_legacy:
         for module in filter(takes_old_cache, custom_models):
-            module.__class__ = _with_legacy_cache(type(module))
+            module.__class__ = _with_legacy_cache(module.__class__)
     if prepares_itself and isinstance(model, GenerationMixin):
-        model.__class__ = _preparing_as_before(type(model), is_tuple, is_legacy)
+        model.__class__ = _preparing_as_before(model.__class__, is_tuple, is_legacy)
 
 
 def _subclass(original: type, members: dict[str, Any]) -> type:

@@ -38,7 +38,8 @@ def _sharing_an_input(module: nn.Module, survey: Survey) -> tuple[str, ...]:
         if is_linear(child) and child in survey.inputs:
             x, version = survey.inputs[child]
             groups[id(x), version].append(name)
-    return tuple(max((names for names in groups.values() if len(names) > 1), key=len, default=()))
+    largest: list[str] = max(groups.values(), key=len, default=[])
+    return tuple(largest) if len(largest) > 1 else ()
 
 
 def fuse(model: Any) -> None:
@@ -63,7 +64,7 @@ def fuse(model: Any) -> None:
         if find or shared:
             layers = tuple(each for each, inner in module.named_modules() if is_linear(inner)) if find else shared
             vars(module)["_fusion"] = Fusion(find, layers, () if find is find_mlp else shared)
-            module.__class__ = fused_class(type(module))
+            module.__class__ = fused_class(module.__class__)
     vars(model)["_not_fused"] = reasons
     head = model.get_output_embeddings()
     if type(head) is nn.Linear and cpu.ISAS:

@@ -72,7 +72,7 @@ class BoundAttention:
     ) -> None:
         self.spec, self.needs_weights, self.has_residual = spec, needs_weights, factor is not None
         rotary = spec.rotary
-        q_norm, k_norm = (norm and norm.bind(module) for norm in spec.norms)
+        q_norm, k_norm = (norm.bind(module) if norm else None for norm in spec.norms)
         turn = (fused.ROTARY_STYLES.index(rotary.style), rotary.width) if rotary else (0, 0)
         self.heads = fused.Heads(before, fused.layers(module, spec.first), q_norm, k_norm, *spec.sizes, *turn)
         self.branch = fused.Branch((), 0, fused.layers(module, [spec.last]), None, after, factor or 1.0)
@@ -84,7 +84,8 @@ class BoundAttention:
         """Puts its results in `slots`. False, with the cache untouched, where a shape is not the probed one."""
         spec, (batch, tokens, _) = self.spec, x.shape
         heads, key_heads, width = spec.sizes
-        mask, cache = self.mask and slots[self.mask], self.cache and slots[self.cache]
+        mask: Any = slots[self.mask] if self.mask else None
+        cache: Any = slots[self.cache] if self.cache else None
         if mask is not None:
             if spec.mask_has_all_rows:
                 mask = mask[:, :, slots[spec.names["cache_position"] or ""]]
@@ -101,7 +102,7 @@ class BoundAttention:
         query = fused.heads(x, self.heads, cos, sin, key, value)
         if spec.update:
             args, kwargs = spec.update.fill(slots)
-            key, value = cache.update(*args, **kwargs)  # type: ignore[union-attr]
+            key, value = cache.update(*args, **kwargs)
         elif cache is not None:
             key, value = torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
         slots["<keys>"], slots["<values>"], scores = key, value, spec.scores

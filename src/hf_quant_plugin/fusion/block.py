@@ -31,7 +31,8 @@ class Half:
     factor: float
 
     def bind(self, block: nn.Module) -> tuple[fused.Norm | None, fused.Norm | None, float]:
-        return self.before and self.before.bind(block), self.after and self.after.bind(block), self.factor
+        before, after = (norm.bind(block) if norm else None for norm in (self.before, self.after))
+        return before, after, self.factor
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Unverified(Exception):
     """Says why a module cannot be fused."""
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     kind = type(value)
     if kind is Tensor:
         return value.dtype, value.ndim, value.is_cpu

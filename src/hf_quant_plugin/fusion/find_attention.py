@@ -172,7 +172,7 @@ def _explain(module: nn.Module, run: _Run, conditions: Conditions) -> Attention:
         query, key, value = map(as_heads, parts, (*pair, None))
         slots = {**call.values, "<value>": value, "<index>": ANY_INDEX, "<total>": probe.total}
         for rotary, tables in _rotaries(run, rotaries, slots):
-            q, k = (rotate(each, *tables, rotary.style) if rotary else each for each in (query, key))
+            q, k = (rotate(each, tables[0], tables[1], rotary.style) if rotary else each for each in (query, key))
             if updates and not agree(updates[0].args[:2], (k, value)):
                 continue
             keys, values = updates[0].output if updates else (k, value)

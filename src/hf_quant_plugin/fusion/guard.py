@@ -1,6 +1,5 @@
 """Notices any change to a module, or to what is inside it, since it was probed."""
 
-from collections.abc import Hashable
 from operator import attrgetter, getitem, is_, itemgetter
 from types import FunctionType, MethodType
 from typing import Any
@@ -96,12 +95,12 @@ class Guard:
             return False
 
 
-def fingerprint(module: nn.Module | None, any_index: bool) -> Hashable:
+def fingerprint(module: Any, any_index: bool) -> Any:
     """Equal for modules whose probes must come out the same."""
     if module is None:
         return None
     if is_linear(module):
-        return type(module), module.weight.shape  # type: ignore[union-attr]
+        return type(module), module.weight.shape
     values = {**own_attributes(module), **module._parameters, **module._buffers}
     if any_index and type(values.get("layer_idx")) is int:
         del values["layer_idx"]
@@ -114,7 +113,7 @@ def fingerprint(module: nn.Module | None, any_index: bool) -> Hashable:
     )
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if value is None or isinstance(value, FunctionType | type) or type(value).__name__ == "builtin_function_or_method":

@@ -32,6 +32,6 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     if _torch_is_fast(x.dtype):
         return None
     inputs, y = x.float(), x.new_empty((*x.shape[:-1], len(weight)))
-    for slab in row_slabs(*weight.shape, _SLAB_ELEMENTS):
+    for slab in row_slabs(len(weight), weight.shape[1], _SLAB_ELEMENTS):
         y[..., slab] = nn.functional.linear(inputs, weight[slab].float(), None if bias is None else bias[slab].float())
     return y

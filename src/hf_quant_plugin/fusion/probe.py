@@ -206,10 +206,10 @@ class Probe:
     def _cache(self, real: Any) -> Any:
         if type(real) is tuple and [getattr(each, "ndim", 0) for each in real] == [4, 4]:
             return tuple(self.random(BATCH, each.shape[1], self.past, each.shape[3]) for each in real)
-        kind = getattr(type(real), "_stands_for", type(real))
+        kind: Any = getattr(type(real), "_stands_for", type(real))
         if not hasattr(kind, "update") or isinstance(real, Mapping):
             raise Unverified("its cache is of an unknown kind")
-        methods = {"update": self._update, "get_seq_length": self._length, "get_usable_length": self._length}
+        methods: dict[str, Any] = {"update": self._update, "get_seq_length": self._length, "get_usable_length": self._length}
         stubs = {name: self.stub(f"<{name}>", method) for name, method in methods.items() if hasattr(kind, name)}
         return _cache_class(kind)(stubs)
 

@@ -29,7 +29,7 @@ def _hollow(module: Any, dtype: torch.dtype, watched: Collection[nn.Module], sur
             survey.inputs[module] = (x, x._version)
             return x.new_zeros((*x.shape[:-1], stub.out_features))
 
-        stub = linear_stub(module, layer, zero)
+        stub: Any = linear_stub(module, layer, zero)
         return stub
     if isinstance(module, nn.Embedding):
         weight = zero.expand(module.weight.shape)

@@ -23,7 +23,7 @@ def empty_words(shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch.int32, device="cpu")
     size = -(-4 * count // _ALIGNMENT) * _ALIGNMENT
     with _lock:
-        slab = _latest and _latest()
+        slab = None if _latest is None else _latest()
         if slab is None or slab.tell() + size > len(slab):
             slab = mmap.mmap(-1, max(_SLAB, size), flags=mmap.MAP_PRIVATE)
             with suppress(OSError):  # a kernel built without them
