@@ -87,8 +87,9 @@ def test_a_loaded_model_can_be_offloaded_and_brought_back(tiny, tmp_path, way, k
 
 
 @needs_transformers_5
-def test_an_adapter_runs_and_merges_on_an_offloaded_base(tiny, tmp_path):
+def test_an_adapter_runs_and_merges_on_an_offloaded_base(tiny, tmp_path, monkeypatch):
     peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)  # PEFT writes a renamed copy of the base under the current folder
     quantize(tiny()).save_pretrained(tmp_path / "base")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     whole = peft.get_peft_model(load(tmp_path / "base"), config).eval()
