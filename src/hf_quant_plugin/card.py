@@ -71,7 +71,7 @@ def write(folder: Path, made: Mapping[str, Any], source_card: Path, name: str) -
     if base:
         data |= {"base_model": base, **({} if loader["format"] == "dense" else {"base_model_relation": "quantized"})}
     tags = [_TAG, *([] if loader["format"] in ("native", "dense") else [loader["format"]])]
-    library = {} if loader["format"] == "onnx" else {"library_name": "transformers"}
+    library = None if loader["format"] == "onnx" else "transformers"
 
     origin = f"[{_text(base)}](https://huggingface.co/{quote(base)})" if base else _text(made["request"]["model"])
     sizes = [megabytes(size) if size else "" for size in (made["original_bytes"], made["bytes"])]
@@ -94,7 +94,7 @@ def write(folder: Path, made: Mapping[str, Any], source_card: Path, name: str) -
         method,
         "## Settings\n" + _table(("Option", "Value"), settings),
     )
-    header = ModelCardData(**data, **library, tags=tags).to_yaml()
+    header = ModelCardData(**data, library_name=library, tags=tags).to_yaml()
     ModelCard(f"---\n{header}\n---\n" + "\n\n".join(filter(None, parts)) + "\n").save(folder / "README.md")
 
 
@@ -116,7 +116,7 @@ def for_repository(path: Path, loader: Mapping[str, Any], repo_id: str, revision
     card = ModelCard(path.read_text(encoding="utf-8-sig"))
     section, earlier = _instructions(loader, repo_id, revision), re.compile(f"{_START}.*{_END}", re.DOTALL)
     card.text = earlier.sub(lambda _: section, card.text) if earlier.search(card.text) else f"\n{section}\n{card.text}"
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), _TAG]))
+    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), _TAG]))
     return str(card)
 
 

@@ -92,7 +92,7 @@ class _HalfProductsInFloat(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.linear and not kwargs and type(args[1]) is nn.Parameter:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if weight.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype and weight.itemsize == 2:
                 y = torch.cat([function(x.float(), slab.float()) for slab in weight.split(_SLAB_ROWS)], -1)
                 return (y if bias is None else y.add_(bias)).to(x.dtype)

@@ -66,7 +66,7 @@ def _prints_result(command: Callable[..., Result]) -> Any:
 
 
 def _widths(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[int]:
-    parts = (part for value in values for part in value.split(","))
+    parts: list[Any] = [part for value in values for part in value.split(",")]
     return list(dict.fromkeys(click.IntRange(1, 8).convert(part, flag, context) for part in parts))
 
 

@@ -59,7 +59,8 @@ def quantize(
     if base_model and len(models) > 1:
         raise ValueError("--base-model goes with one model.")
     _choose_method(options, format)
-    config = resolved(QuantConfig(**options, **({"bits": bits[0]} if bits else {})), pre_quantized=False)
+    widths: list[dict[str, Any]] = [{"bits": width} for width in bits] or [{}]
+    config = resolved(QuantConfig(**options | widths[0]), pre_quantized=False)
 
     hub = _hub(publishing)
     files = {"awq_results": data.file(options["awq_results"])} if "awq_results" in options else {}
@@ -73,9 +74,8 @@ def quantize(
 
     entries, several = [], len(models) > 1 or len(bits) > 1
     for model in models:
-        for width in bits or [None]:
-            name = _name(model, width or config.target_bits or config.bits)
-            own: dict[str, Any] = {"bits": width} if width else {}
+        for own in map(dict, widths):
+            name = _name(model, own.get("bits") or config.target_bits or config.bits)
             own |= {"work_dir": options["work_dir"] / name} if several and "work_dir" in options else {}
             place = (out / name, name) if several else (out, MAIN)
             entries.append(_Entry(model, *place, partial(make_job, model, own)))

@@ -188,7 +188,7 @@ def _layers(name: str, tensors: _Tensors, format: str, described: Any) -> Iterat
         try:
             *shape, bits, group_size = sizes(tensors, described)
             if "layout" in tensors:  # a stack of experts
-                name, shape = re.sub(r"packed_(?=[^.]*$)", "", name), tensors["layout"].read()[:3]
+                name, shape = re.sub(r"packed_(?=[^.]*$)", "", name), list(tensors["layout"].read()[:3])
         except (KeyError, ValueError, TypeError, ZeroDivisionError, struct.error) as error:
             raise ValueError(f"{name} is not stored as the {format} format requires ({error!r}).") from error
         size = sum(tensor.bits for leaf, tensor in tensors.items() if leaf not in ("bias", "weight", "layout")) // 8

@@ -69,7 +69,7 @@ class Repository:
                 first = self.api.list_repo_commits(self.name)[-1].commit_id
                 self.api.create_branch(self.name, branch=branch, revision=first, exist_ok=True)
             stale = {name for name in present or () if "/" not in name and any(fnmatch(name, p) for p in _STALE)}
-            operations = [*additions, *map(CommitOperationDelete, sorted(stale - sources.keys()))]
+            operations: list[Any] = [*additions, *map(CommitOperationDelete, sorted(stale - sources.keys()))]
             self.api.create_commit(self.name, operations, commit_message="Upload quantized model", revision=branch)
 
         self._persist(commit)

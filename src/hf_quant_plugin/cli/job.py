@@ -144,7 +144,7 @@ class Quantizing(Job):
 
     def _settings(self) -> dict[str, Any]:
         labels = {name: each.label for name, each in self.files.items()}
-        others = {"scale_only": self._config.scale_only or None}
+        others: dict[str, Any] = {"scale_only": self._config.scale_only or None}
         others |= {"tokenizer": self._tokenizer_source.label if "tokenizer" in self.options else None}
         return checkpoint.stated({**self._config.to_dict(), **labels, **others})
 
