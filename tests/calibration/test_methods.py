@@ -48,9 +48,9 @@ def test_results_have_whole_zero_points_and_no_input_scale(spiky, method):
 
 
 def test_tuning_improves_on_its_start(spiky):
-    assert error(calibrate(spiky, "tuned", bits=2, tuning_steps=60), spiky) < 0.97 * error(
-        calibrate(spiky, "gptq", bits=2), spiky
-    )
+    options = {"bits": 2, "calibration": torch.randint(3, 40, (64, 48)), "tuning_steps": 40}
+    tuned, start = (error(calibrate(spiky, method, **options), spiky) for method in ("tuned", "gptq"))
+    assert tuned < 0.9 * start
 
 
 def test_tuning_that_goes_wrong_changes_nothing(spiky, monkeypatch):
@@ -135,11 +135,10 @@ def test_the_packed_model_goes_where_device_map_says(spiky, tmp_path, device_map
     if isinstance(device_map, dict):
         rest = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
         device_map = dict.fromkeys(rest, "cpu") | device_map
-    model = load(
-        spiky, quantization_config=QuantConfig(calibration=SAMPLES), device_map=device_map, offload_folder=tmp_path
-    )
+    config = QuantConfig(calibration=SAMPLES, fuse=False)  # an offloaded block runs unfused
+    model = load(spiky, quantization_config=config, device_map=device_map, offload_folder=tmp_path)
     assert model.model.layers[1].mlp.up_proj.qweight.is_meta == isinstance(device_map, dict)
-    assert torch.equal(logits(model), logits(calibrate(spiky, "gptq")))
+    assert torch.equal(logits(model), logits(calibrate(spiky, "gptq", fuse=False)))
 
 
 @pytest.mark.parametrize("options", [{"calibration": SAMPLES}, {"calibration_length": 32}], ids=["gptq", "no data"])

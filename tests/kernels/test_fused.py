@@ -139,7 +139,7 @@ def test_it_refuses_sizes_that_the_tensors_do_not_back():
     out_of_range = ({**layer[0], "input_order": torch.full((8,), 8, dtype=torch.int32)}, layer[1])
     faults = {
         "x has": lambda: fused.branch(x[:, :7], spec),
-        "residual has": lambda: fused.branch(x, spec, x[:, :7]),
+        "residual has": lambda: fused.branch(x, spec, torch.randn(1, 9)),
         "norm's weight has": lambda: fused.branch(x, spec._replace(before=norm)),
         "out of range": lambda: fused.branch(x, spec._replace(last=(out_of_range,))),
         "must be fp32, fp16 or bf16": lambda: fused.branch(x.double(), spec),

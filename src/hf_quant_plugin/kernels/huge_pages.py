@@ -1,6 +1,7 @@
 """Memory for packed weights, in huge pages. Decoding reads them all for each token, and with small pages it
 spends up to a fifth of that time on address translation."""
 
+import ctypes
 import math
 import mmap
 import threading
@@ -25,6 +26,8 @@ def empty_words(shape: tuple[int, ...]) -> Tensor:
     with _lock:
         slab = None if _latest is None else _latest()
         if slab is None or slab.tell() + size > len(slab):
+            # What is repacked here was on the heap, where nothing would reuse its room.
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
             slab = mmap.mmap(-1, max(_SLAB, size), flags=mmap.MAP_PRIVATE)
             with suppress(OSError):  # a kernel built without them
                 slab.madvise(mmap.MADV_HUGEPAGE)

@@ -145,6 +145,8 @@ class QuantLayer(nn.Module):
         self.quant = owner.quant
         self._parameters.update({name: owner._parameters[name] for name in TENSOR_NAMES})
         ours, theirs = (getattr(vars(layer).get("_hf_hook"), "weights_map", None) for layer in (self, owner))
+        if ours is None or theirs is None:
+            return
         if hasattr(ours, "dataset") and hasattr(theirs, "dataset"):  # both are offloaded, under the owner's names
             index = ours.dataset.index
             for name in (name for name in TENSOR_NAMES if theirs.prefix + name in index):

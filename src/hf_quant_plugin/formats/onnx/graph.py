@@ -71,7 +71,7 @@ def _name_axes(graph: ir.Graph, decoder: Decoder) -> None:
     batch, new, past = "batch_size", "sequence_length", "past_sequence_length"
     total = f"{past} + {new}"
     logits, *presents = graph.outputs
-    width = logits.shape[-1]  # type: ignore[index]
+    width = logits.shape[-1]
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.shape is not None:
@@ -106,7 +106,7 @@ def _expand_placeholders(graph: ir.Graph, model: nn.Module, data: BinaryIO) -> N
         tape = ir.tape.Tape()
         weight = to_blocks(layer.stored(), layer.quant.gain)
         nodes = Nodes(tape, partial(_stored, graph, data), owners.setdefault(id(layer.quant), name), weight)
-        rank = len(node.outputs[0].shape) - (node.op_type == "look_up")  # type: ignore[arg-type]
+        rank = len(node.outputs[0].shape) - (node.op_type == "look_up")
         result = getattr(nodes, node.op_type)(node.inputs[0], rank)
         for new in tape.nodes:
             new.name = f"{name}/{new.op_type}"
