@@ -60,7 +60,7 @@ def test_generation_matches_the_dequantized_model(tiny):
 
 
 def test_activations_are_rounded_only_in_inference(tiny):
-    model, exact = quantize(tiny()), logits(quantize(tiny(), int8_activations=False))
+    model, exact = quantize(tiny()), logits(quantize(tiny(), int8_activations=False, fuse=False))
     assert 1e-4 < relative_error(logits(model), exact) < 0.02
     assert torch.equal(logits(model.train()), exact)
 
@@ -91,7 +91,11 @@ def test_a_tied_pair_stays_one_tensor(tiny):
 
 
 def test_routers_and_fp32_modules_stay_dense(tiny):
-    gates = [layer for name, layer in by_name(quantize(tiny("mixtral"))).items() if ".gate" in name]
+    gates = [
+        layer
+        for name, layer in by_name(quantize(tiny("mixtral"))).items()
+        if name.removesuffix(".weight").endswith(".gate")
+    ]
     assert gates and not any(layer.bits for layer in gates)
     assert (
         by_name(quantize(tiny("t5")))["encoder.block.0.layer.1.DenseReluDense.wo"].reason
@@ -162,14 +166,14 @@ def test_layers_can_be_offloaded_to_disk(tiny, tmp_path):
         "device_map": placement | {"model.rotary_emb": "cpu", "lm_head": "cpu"},
         "offload_folder": tmp_path / "off",
     }
-    expected = quantize(tiny())
+    expected = quantize(tiny(), fuse=False)  # an offloaded block runs unfused
     expected.save_pretrained(tmp_path / "saved")
     for folder in (tiny(), tmp_path / "saved"):
         if not HAS_CONVERSIONS:
             with pytest.raises(ValueError, match="disk needs transformers 5"):
                 load(folder, quantization_config=QuantConfig(), **options)
             continue
-        model = load(folder, quantization_config=QuantConfig(), **options)
+        model = load(folder, quantization_config=QuantConfig(fuse=False), **options)
         assert isinstance(model.get_submodule(DOWN), QuantLayer) and model.get_submodule(DOWN).qweight.is_meta
         assert torch.equal(logits(model), logits(expected))
 

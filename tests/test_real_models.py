@@ -25,6 +25,7 @@ def test_the_saved_model_example_reloads_exactly(capsys, tmp_path, monkeypatch):
     assert "identical: True" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_calibration_example_meets_its_size():
     found = report(runpy.run_path(ROOT / "examples" / "calibrate.py")["model"])
     assert found.method == "gptq" and 4.4 < found.bits_per_weight <= 4.5

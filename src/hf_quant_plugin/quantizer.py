@@ -14,7 +14,6 @@ from .calibration.dispatch import place
 from .checks import check_limits
 from .compat import distributed, loader, peft, registration, remote_code
 from .config import QuantConfig, as_saved, needs_data, resolved
-from .formats.native import read_index
 from .formats.spill import spilled_state_dict
 from .loading import Loading
 from .nn.convert import dequantize_layers
@@ -38,7 +37,6 @@ class Quantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: Any, *args: Any, **kwargs: Any) -> Any:
         check_limits(config)
-        read_index(loader.files_opened_early())  # so that a damaged one is named
         registration.remove_notice(config)
         return config
 

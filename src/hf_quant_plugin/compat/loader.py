@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -46,14 +45,6 @@ def _call_in_progress(function: str = "from_pretrained") -> Mapping[str, Any]:
 def folder_being_saved() -> Any:
     """Where the `save_pretrained` call in progress writes, or None."""
     return _call_in_progress("save_pretrained").get("save_directory")
-
-
-def files_opened_early() -> list[str]:
-    """Version 4 opens a checkpoint's first file before a quantizer sees the model, and does not name it if
-    that fails."""
-    folder = None if HAS_CONVERSIONS else _call_in_progress().get("pretrained_model_name_or_path")
-    patterns = ("model.safetensors", "model-00001-of-*.safetensors") if folder else ()
-    return [str(file) for pattern in patterns for file in Path(str(folder)).glob(pattern)]
 
 
 def current_request(files: list[str] | None) -> Request:

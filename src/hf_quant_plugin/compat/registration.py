@@ -11,7 +11,9 @@ from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_
 
 from ..config import QUANT_METHOD, QuantConfig, merged
 from ..formats.foreign import FORMATS, Foreign, understand
+from ..formats.native import read_index
 from . import side_files
+from .loader import HAS_CONVERSIONS
 
 # transformers skips a quant_method that it does not know. Version 5 does refuse an unknown
 # experts_implementation, for any model, and quotes it in the error; so that key carries this notice.
@@ -63,7 +65,13 @@ def register_importer(importer: Callable[[QuantConfig, Foreign], Any]) -> None:
     @wraps(stock_resolve)
     def resolve(*args: Any, **kwargs: Any) -> Any:
         call = side_files.current_call()
-        foreign = getattr(call.get("hf_quantizer"), "foreign", None)
+        quantizer = call.get("hf_quantizer")
+        foreign = getattr(quantizer, "foreign", None)
+        if foreign is None and isinstance(getattr(quantizer, "quantization_config", None), QuantConfig):
+            found = stock_resolve(*args, **kwargs)
+            if not HAS_CONVERSIONS:  # it then opens the first file, and does not name it if that fails
+                read_index([file for file in (found[0] or ())[:1] if str(file).endswith(".safetensors")])
+            return found
         if not isinstance(foreign, Foreign) or kwargs.get("transformers_explicit_filename") or call.get("variant"):
             return stock_resolve(*args, **kwargs)
         with suppress(OSError):

@@ -209,7 +209,11 @@ class Probe:
         kind: Any = getattr(type(real), "_stands_for", type(real))
         if not hasattr(kind, "update") or isinstance(real, Mapping):
             raise Unverified("its cache is of an unknown kind")
-        methods: dict[str, Any] = {"update": self._update, "get_seq_length": self._length, "get_usable_length": self._length}
+        methods: dict[str, Any] = {
+            "update": self._update,
+            "get_seq_length": self._length,
+            "get_usable_length": self._length,
+        }
         stubs = {name: self.stub(f"<{name}>", method) for name, method in methods.items() if hasattr(kind, name)}
         return _cache_class(kind)(stubs)
 

@@ -1,6 +1,7 @@
 """Runs a hollow copy of the whole model for two steps, to learn how it calls its modules when it decodes."""
 
 import copy
+import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,10 +66,11 @@ def survey_model(model: Any, watched: Collection[nn.Module]) -> Survey:
         if config.is_encoder_decoder:
             base(input_ids=ids, decoder_input_ids=ids)
             return survey
-        output = base(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=True)
+        caching = {"use_cache": True} if "use_cache" in inspect.signature(base.forward).parameters else {}
+        output = base(input_ids=ids, attention_mask=torch.ones_like(ids), **caching)
         name = next((each for each in ("cache", "past_key_values") if each in output), None)
         if name is not None:
             past = output[name]
             name = "past_key_values" if takes_old_cache(base) else name
-            base(input_ids=ids[:, :1], attention_mask=ids.new_ones(1, 3), use_cache=True, **{name: past})
+            base(input_ids=ids[:, :1], attention_mask=ids.new_ones(1, 3), **caching, **{name: past})
     return survey
