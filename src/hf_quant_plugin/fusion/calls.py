@@ -32,7 +32,8 @@ class Unverified(Exception):
 def _kind(value: Any) -> Any:
     kind = type(value)
     if kind is Tensor:
-        return value.dtype, value.ndim, value.is_cpu
+        rank = value.ndim
+        return value.dtype, rank, value.is_cpu, rank == 3 and value.size(1) == 1  # one token, or several
     if kind is tuple:
         return tuple([each.ndim if type(each) is Tensor else type(each) for each in value])
     return value if value is None or kind is bool else kind
@@ -40,9 +41,7 @@ def _kind(value: Any) -> Any:
 
 def form(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
     """What code may branch on in a call, short of its sizes. Each form is probed before it runs fused."""
-    hidden = args[0] if args else kwargs.get("hidden_states")
-    is_one_token = type(hidden) is Tensor and hidden.ndim == 3 and hidden.size(1) == 1
-    return *kwargs, *map(_kind, args), *map(_kind, kwargs.values()), is_one_token
+    return *kwargs, *map(_kind, args), *map(_kind, kwargs.values())
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class Call:
         roles = {names[0]: "hidden"}
         for name, value in values.items() if strict else ():
             default = parameters[name].default if name in parameters else False
-            if name in roles or value is None or (value is default and not isinstance(value, Tensor)):
+            if name in roles or value is None or (value is default and isinstance(value, bool)):
                 continue
             if name not in _ROLES or (_ROLES[name] == "flag") != isinstance(value, bool):
                 raise Unverified(f"it is passed {name}, which is unknown")
