@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.fusing import EXACT, PADDED, assert_close, generate, native_calls
-from support.models import KINDS, logits, quantize, relative_error
+from support.models import KINDS, logits, quantize, relative_error, save_tiny
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
@@ -98,6 +98,14 @@ def test_each_way_of_generating_agrees(pair, kind, options):
     with native_calls() as calls:
         assert_close(generate(fused, **options), generate(plain, **options))
     assert calls["residual"]
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "gelu_new", "relu", "relu2"])
+def test_a_gated_mlp_gets_its_own_activation(tmp_path, activation):
+    folder = save_tiny("llama", tmp_path, hidden_act=activation, initializer_range=0.1)
+    fused, plain = (quantize(folder, **EXACT, fuse=fuse) for fuse in (True, False))
+    assert set(fusion.notes(fused).values()) == {"block"}
+    assert_close(logits(fused), logits(plain))
 
 
 def test_an_assistant_and_embeddings_agree(pair):

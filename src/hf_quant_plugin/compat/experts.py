@@ -18,6 +18,10 @@ class _Batched:
         return getattr(self.original, name)
 
 
+def unwrapped(config: Any) -> Any:
+    return config.original if isinstance(config, _Batched) else config
+
+
 def use_batched_products(holder: Any) -> None:
     if hasattr(holder, "is_transposed") and hasattr(getattr(holder, "config", None), "_experts_implementation"):
         use_own_products(holder)

@@ -1,4 +1,4 @@
-"""Runs blocks, attention and MLPs in a few native calls, where a probe shows that this gives the same result.
+"""Runs blocks, attention, MLPs and experts in a few native calls, where a probe shows that this gives the same result.
 
 docs/fusion.md describes what is recognised, and how.
 """
@@ -16,9 +16,10 @@ from .block import find_block, looks_like_block
 from .calls import Call, Unverified, form
 from .describe import PARTS, notes
 from .dispatch import Finder, Fusion, fused_class, verified
+from .experts import example_call, find_experts, looks_like_experts
 from .find_attention import find_attention, looks_like_attention, takes_mask
 from .mlp import find_mlp, looks_like_mlp
-from .probe import is_linear, original_class
+from .probe import is_linear, is_packed, original_class
 from .survey import Survey, survey_model
 
 __all__ = ["fuse", "notes", "unfuse"]
@@ -29,6 +30,8 @@ def _finder(module: nn.Module) -> Finder | None:
         return find_block
     if looks_like_attention(module):
         return find_attention
+    if looks_like_experts(module):
+        return find_experts
     return find_mlp if looks_like_mlp(module) and not takes_mask(module) else None
 
 
@@ -44,7 +47,7 @@ def _sharing_an_input(module: nn.Module, survey: Survey) -> tuple[str, ...]:
 
 def fuse(model: Any) -> None:
     """Changes the class of each module that passes its probe, and keeps the reason where one does not."""
-    parents = {name: module for name, module in model.named_modules() if any(map(is_linear, module.modules()))}
+    parents = {name: module for name, module in model.named_modules() if any(map(is_packed, module.modules()))}
     finders = {each: _finder(each) for each in parents.values() if not isinstance(each, PreTrainedModel | QuantLayer)}
     survey, failure = Survey(), "the model does not call it"
     try:
@@ -62,7 +65,7 @@ def fuse(model: Any) -> None:
         except Unverified as error:
             find, reasons[name] = None, f"{PARTS[find]} not fused: {error}"
         if find or shared:
-            layers = tuple(each for each, inner in module.named_modules() if is_linear(inner)) if find else shared
+            layers = tuple(each for each, inner in module.named_modules() if is_packed(inner)) if find else shared
             vars(module)["_fusion"] = Fusion(find, layers, () if find is find_mlp else shared)
             module.__class__ = fused_class(module.__class__)
     vars(model)["_not_fused"] = reasons
@@ -77,6 +80,8 @@ def _probe(find: Finder, module: Any, survey: Survey, failure: str, dtype: torch
     elif find is find_mlp:  # it takes one tensor, so there is no call to learn
         width = next(filter(is_linear, module.children())).quant.in_features
         args, kwargs = (torch.zeros(1, 1, width, dtype=dtype, device="cpu"),), {}
+    elif find is find_experts:
+        args, kwargs = example_call(module, dtype), {}
     else:
         raise Unverified(failure)
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Recognises a block of attention and an MLP, each with its norms and residual, and runs it whole."""
+"""Recognises a block of attention and an MLP or experts, each with its norms and residual, and runs it whole."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from .attention import DECLINED, Attention, BoundAttention
 from .calls import Call, Slots, Template, Unverified, template
 from .find_attention import find_attention, looks_like_attention, takes_mask
 from .mlp import Mlp, find_mlp, looks_like_mlp
+from .mixture import Mixture, find_mixture, looks_like_mixture
 from .norm import Norm, find_norm, scramble
 from .probe import Conditions, Probe, Seen, Stub, original_class
 from .trace import LINEAR
@@ -40,7 +41,7 @@ class Block:
     halves: tuple[Half, Half]
     attention: Attention
     attention_call: Template
-    mlp: Mlp
+    mlp: Mlp | Mixture
     result: Template
 
     def bind(self, block: nn.Module, call: Call) -> Callable[[Slots], Any] | None:
@@ -49,7 +50,7 @@ class Block:
         first, second = self.halves
         needs_weights = "<weights>" in self.result.uses
         attention = BoundAttention(self.attention, block.get_submodule(first.module), needs_weights, *first.bind(block))
-        mlp = fused.Branch(*self.mlp.branch(block.get_submodule(second.module))[:3], *second.bind(block))
+        mlp = self.mlp.half(block.get_submodule(second.module), *second.bind(block))
         hidden, arguments, result = call.name_of("hidden") or "", self.attention_call.fill, self.result.fill
         returns_arguments = not self.result.uses.isdisjoint(call.values)
 
@@ -57,8 +58,7 @@ class Block:
             inner = arguments(slots)
             if not attention(slots[hidden], inner):
                 return DECLINED
-            x = inner["<output>"]
-            inner["<output>"] = fused.branch(x, mlp, x)
+            inner["<output>"] = mlp(inner["<output>"])
             return result(inner | slots if returns_arguments else inner)
 
         return run
@@ -66,8 +66,16 @@ class Block:
 
 def looks_like_block(module: nn.Module) -> bool:
     attentions = [child for child in module.children() if looks_like_attention(child)]
-    mlps = [child for child in module.children() if looks_like_mlp(child) and child not in attentions]
+    mlps = [child for child in module.children() if _is_second_half(child) and child not in attentions]
     return len(attentions) == len(mlps) == 1 and takes_mask(module)
+
+
+def _is_second_half(module: nn.Module) -> bool:
+    return looks_like_mlp(module) or looks_like_mixture(module)
+
+
+def _refuse(*_: Any, **__: Any) -> None:
+    raise Unverified("it calls a part of one of its modules")
 
 
 class _Run:
@@ -77,10 +85,11 @@ class _Run:
         stubs = {}
         for name, child in block.named_children():
             if not isinstance(child, nn.Dropout | nn.Identity):
-                is_attention, is_mlp = looks_like_attention(child), looks_like_mlp(child)
+                is_attention, is_mlp = looks_like_attention(child), _is_second_half(child)
                 function = self._attention if is_attention else self._mlp if is_mlp else scramble
-                scalars = {key: value for key, value in vars(child).items() if type(value) in (bool, str)}
-                stubs[name] = Stub(probe.stub(name, partial(function, name)), **scalars)
+                # A copy, since the block may ask what kind of module it has.
+                stubs[name] = probe.copy(child, dict.fromkeys(child._modules, Stub(_refuse)))
+                vars(stubs[name])["forward"] = probe.stub(name, partial(function, name))
         self.call = probe.made_up(block, call)
         self.result = probe.run(probe.copy(block, stubs), self.call)
 
@@ -98,11 +107,14 @@ class _Run:
         self.attention_ends = (x.clone(), self.probe.random(*x.shape))
         return self.attention.result.fill({**call.values, **self.handed_on, "<output>": self.attention_ends[1].clone()})
 
-    def _mlp(self, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    def _mlp(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         child, call = self._bind(name, args, kwargs)
-        self.mlp: Mlp = self.short.mlp if self.short else find_mlp(child, call, self.probe.conditions)
-        self.mlp_name = name
-        return self.probe.random(*call.get("hidden").shape)
+        find = find_mixture if looks_like_mixture(child) else find_mlp
+        self.mlp: Mlp | Mixture = self.short.mlp if self.short else find(child, call, self.probe.conditions)
+        x, results = call.get("hidden"), getattr(self.mlp, "results", None)
+        self.mlp_name, self.mlp_ends = name, (x.clone(), self.probe.random(*x.shape))
+        output = self.mlp_ends[1].clone()
+        return (output, *(self.probe.random(1, 8) for _ in range(1, results))) if results else output
 
     def passed_on(self) -> dict[str, str]:
         """For each of attention's arguments, the block's own that it is."""
@@ -121,8 +133,8 @@ def find_block(block: nn.Module, call: Call, conditions: Conditions) -> Block:
     if order != [each.name for each in long.probe.seen] or run.passed_on() != long.passed_on():
         raise Unverified("it treats a long context in a way of its own")
 
-    waiting = [s if s.name != run.attention_name else Seen(s.name, run.attention_ends, {}, run.attention_ends[1])
-               for s in run.probe.seen]  # fmt: skip
+    ends = {run.attention_name: run.attention_ends, run.mlp_name: run.mlp_ends}
+    waiting = [Seen(s.name, ends[s.name], {}, ends[s.name][1]) if s.name in ends else s for s in run.probe.seen]
     output = run.result[0] if isinstance(run.result, tuple | list) else run.result
     first, x = _half(run, waiting, run.attention_name, run.call.get("hidden"), None)
     second, x = _half(run, waiting, run.mlp_name, x, output)

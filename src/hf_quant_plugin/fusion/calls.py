@@ -18,6 +18,8 @@ _ROLES = {
     "attention_mask": "mask",
     "padding_mask": "padding",
     "position_ids": "positions",
+    "top_k_index": "chosen",
+    "top_k_weights": "shares",
     "cache_position": "cache_position",
     **dict.fromkeys(("position_embeddings", "position_embeddings_global", "position_embeddings_local"), "rotary"),
     **dict.fromkeys(("past_key_value", "past_key_values", "layer_past", "cache"), "cache"),

@@ -12,7 +12,7 @@ from . import head
 from .attention import DECLINED
 from .calls import Call, Unverified, form
 from .guard import Guard, fingerprint, obstacle, runs_plainly
-from .probe import Conditions, IndexNeeded, is_linear, original_class
+from .probe import Conditions, IndexNeeded, is_packed, original_class
 from .shared_input import SharedInput
 
 Finder = Callable[[nn.Module, Call, Conditions], Any]
@@ -53,7 +53,7 @@ class Fusion:
 
     def obstacle(self, module: nn.Module) -> str | None:
         inside = dict(module.named_modules())
-        replaced = (f"{name} was wrapped or replaced" for name in self.layers if not is_linear(inside.get(name)))
+        replaced = (f"{name} was wrapped or replaced" for name in self.layers if not is_packed(inside.get(name)))
         return next(replaced, None) or obstacle(module)
 
     def handler(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,7 +90,7 @@ def _has_kernel(module: Any, hidden: Any) -> bool:
     tensors = (each for inner in module.modules() for each in inner._parameters.values() if each is not None)
     if not all(type(each) is nn.Parameter and each.device == hidden.device for each in tensors):
         return False
-    return not hidden.is_cpu or all(each.resident().is_tiled for each in module.modules() if is_linear(each))
+    return not hidden.is_cpu or all(each.resident().is_tiled for each in module.modules() if is_packed(each))
 
 
 def launches_cost(tensor: Any) -> bool:

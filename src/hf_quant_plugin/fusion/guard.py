@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from ..compat.experts import unwrapped
+from ..nn.experts import QuantExperts
 from ..nn.layer import QuantLayer
+from ..nn.stack_view import StackView
 from .probe import is_linear, original_class, own_attributes
 
 _GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
@@ -73,7 +76,7 @@ class Guard:
         self.tables, self.names = zip(*entries, strict=True)
         self.values = list(map(getitem, self.tables, self.names))
         configs = (value for each in module.modules() for value in own_attributes(each).values() if _is_config(value))
-        self.configs = list({id(config): vars(config) for config in configs}.values())
+        self.configs = list({id(config): vars(config) for config in map(unwrapped, configs)}.values())
         self.settings = [dict(each) for each in self.configs]
         self.inside, self.types = inside, list(map(type, inside))
         self.classes = list({original_class(each) for each in module.modules()})
@@ -101,6 +104,8 @@ def fingerprint(module: Any, any_index: bool) -> Any:
         return None
     if is_linear(module):
         return type(module), module.weight.shape
+    if type(module) is QuantExperts:
+        return module.layout
     values = {**own_attributes(module), **module._parameters, **module._buffers}
     if any_index and type(values.get("layer_idx")) is int:
         del values["layer_idx"]
@@ -116,9 +121,11 @@ def fingerprint(module: Any, any_index: bool) -> Any:
 def _summary(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
+    if isinstance(value, StackView):
+        return value.layer.layout, value.transposed
     if value is None or isinstance(value, FunctionType | type) or type(value).__name__ == "builtin_function_or_method":
         return value
     if _is_config(value):
-        return type(value), repr(vars(value))
+        return type(value), repr(vars(unwrapped(value)))
     is_data = isinstance(value, bool | int | float | str | tuple | list | dict | torch.dtype)
     return repr(value) if is_data else object()

@@ -16,7 +16,7 @@ from .calls import Call, Slots, Unverified
 from .probe import BATCH, Conditions, Probe, is_linear
 from .trace import LINEAR
 
-_ALLOWED = LINEAR | {"silu", "sigmoid", "gelu", "erf", "tanh", "pow", "relu", "square"}
+ALLOWED = LINEAR | {"silu", "sigmoid", "gelu", "erf", "tanh", "pow", "relu", "square"}
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -34,9 +34,15 @@ class Mlp:
     activation: str
     last: str
 
-    def branch(self, module: nn.Module) -> fused.Branch:
+    def branch(self, module: nn.Module, *around: Any) -> fused.Branch:
         activation = fused.ACTIVATIONS.index(self.activation)
-        return fused.Branch(fused.layers(module, self.first), activation, fused.layers(module, [self.last]))
+        return fused.Branch(fused.layers(module, self.first), activation, fused.layers(module, [self.last]), *around)
+
+    def half(
+        self, module: nn.Module, before: fused.Norm | None, after: fused.Norm | None, factor: float
+    ) -> Callable[[Tensor], Tensor]:
+        branch = self.branch(module, before, after, factor)
+        return lambda x: fused.branch(x, branch, x)
 
     def bind(self, module: Any, call: Call) -> Callable[[Slots], Any] | None:
         name = call.name_of("hidden") or ""
@@ -58,14 +64,26 @@ def looks_like_mlp(module: nn.Module) -> bool:
     return sum(map(is_linear, module.children())) in (2, 3)
 
 
+def extreme(probe: Probe, *shape: int) -> Tensor:
+    """Random values, of seven very different sizes, for a multiple of seven tokens."""
+    values = probe.random(*shape)
+    return (values.view(-1, 7, shape[-1]) * torch.logspace(-2, 4, 7, device="cpu")[:, None]).view(shape)
+
+
+def activation_between(projected: Tensor, inner: Tensor) -> str | None:
+    """The one that makes `inner` from gate and up side by side, or from gate alone."""
+    gate, *up = parts = projected.split(inner.shape[-1], -1)
+    if len(parts) <= 2 and parts[-1].shape == inner.shape:
+        size = inner.norm(dim=-1, keepdim=True).clamp(min=1e-20)  # or the huge tokens would hide which GELU it is
+        for name, activation in _ACTIVATIONS.items():
+            if agree(inner / size, activation(gate) * (up[0] if up else 1) / size, 2e-5):
+                return name
+    return None
+
+
 def _run(module: nn.Module, call: Call, conditions: Conditions, is_long: bool) -> tuple[Probe, Tensor, Any]:
-    probe = Probe(_ALLOWED, conditions, is_long)
-
-    def extreme(*shape: int) -> Tensor:  # one size for each token
-        sizes = torch.logspace(-2, 4, 7, device="cpu").repeat(BATCH).view(*shape[:-1], 1)
-        return probe.random(*shape) * sizes
-
-    make = None if is_long else extreme
+    probe = Probe(ALLOWED, conditions, is_long)
+    make = None if is_long else partial(extreme, probe)
     stubs = {name: probe.linear(name, child, make) for name, child in module.named_children() if is_linear(child)}
     x = probe.random(BATCH, 1 << 20 if is_long else 7, call.get("hidden").shape[-1])
     made_up = Call({**call.values, call.name_of("hidden") or "": x}, call.positional, call.roles)
@@ -79,12 +97,8 @@ def find_mlp(module: nn.Module, call: Call, conditions: Conditions) -> Mlp:
     short.trace.check_same(_run(module, call, conditions, is_long=True)[0].trace)
     if len(short.seen) in (2, 3) and isinstance(result, Tensor):
         *first, last = short.seen
-        width, is_plain = last.input.shape[-1], agree(result, last.output) and all(agree(s.input, x) for s in first)
-        for order in permutations(first if is_plain else ()):
-            parts = torch.cat([each.output for each in order] or [x[..., :0]], -1).split(width, -1)
-            if [part.shape[-1] for part in parts] not in ([width], [width, width]):
-                break
-            for name, activation in _ACTIVATIONS.items():
-                if agree(last.input, activation(parts[0]) * (parts[1] if len(parts) > 1 else 1), 2e-5):
-                    return Mlp(tuple(each.name for each in order), name, last.name)
+        is_plain = agree(result, last.output) and all(agree(each.input, x) for each in first)
+        for order in permutations(first) if is_plain else ():
+            if activation := activation_between(torch.cat([each.output for each in order], -1), last.input):
+                return Mlp(tuple(each.name for each in order), activation, last.name)
     raise Unverified("it is not a known kind of MLP")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.convert import QuantConv1D, QuantLinear
+from ..nn.experts import QuantExperts
 from .calls import Call, Unverified
 from .trace import Trace
 
@@ -32,6 +33,10 @@ def original_class(module: nn.Module) -> Any:
 def is_linear(module: nn.Module | None) -> bool:
     """Whether the module is a packed linear layer and nothing more."""
     return getattr(type(module), "forward", None) in (QuantLinear.forward, QuantConv1D.forward)
+
+
+def is_packed(module: nn.Module | None) -> bool:
+    return is_linear(module) or type(module) is QuantExperts
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..compat.legacy_cache import takes_old_cache
 from ..nn.convert import LINEAR_KINDS
+from ..nn.experts import QuantExperts
 from .probe import Stub, copy_module, is_small, linear_stub
 
 
@@ -21,8 +22,19 @@ class Survey:
     inputs: dict[nn.Module, tuple[Tensor, int]] = field(default_factory=dict)  # of each linear layer
 
 
+def hollow(module: nn.Module, dtype: torch.dtype) -> Any:
+    """A copy whose layers give zeros, so it costs nearly nothing, and whatever it does to itself stays with it."""
+    return _hollow(module, dtype, (), Survey())
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    if any(isinstance(inner, (*LINEAR_KINDS, nn.Embedding)) for inner in module.modules()):
+        return False
+    is_packed = any(isinstance(child, QuantExperts) for child in module.children())
+    return is_packed or any(each.dim() == 3 and not is_small(each) for each in module.parameters(recurse=False))
+
+
 def _hollow(module: Any, dtype: torch.dtype, watched: Collection[nn.Module], survey: Survey) -> Any:
-    """Its layers give zeros, so it costs nearly nothing, and whatever it does to itself stays with it."""
     zero = torch.zeros((), dtype=dtype)
     if isinstance(module, LINEAR_KINDS):
 
@@ -35,11 +47,8 @@ def _hollow(module: Any, dtype: torch.dtype, watched: Collection[nn.Module], sur
     if isinstance(module, nn.Embedding):
         weight = zero.expand(module.weight.shape)
         return Stub(lambda ids, *_, **__: weight.new_zeros((*ids.shape, weight.shape[1])), weight=weight)
-    inside = [each for inner in module.modules() for each in inner._parameters.values() if each is not None]
-    if not any(isinstance(inner, (*LINEAR_KINDS, nn.Embedding)) for inner in module.modules()) and any(
-        not each.is_floating_point() or (each.dim() == 3 and not is_small(each)) for each in inside
-    ):
-        return Stub(lambda x, *_, **__: torch.zeros_like(x))  # experts
+    if _holds_experts(module):
+        return Stub(lambda x, *_, **__: torch.zeros_like(x))
 
     def tensor(real: Tensor) -> Tensor:
         if is_small(real) and real.is_cpu and type(real) in (Tensor, nn.Parameter):

@@ -13,7 +13,7 @@ from .resident import Resident, as_floats
 
 _CALL = f"Tensor index, int height, {ops._WEIGHT}"
 # Up to this many rows, sorting them by expert costs more than reading an expert twice now and then.
-_MOST_UNSORTED = 16
+MOST_UNSORTED = 16
 
 
 def one_expert(w: Resident, expert: int, height: int) -> Resident:
@@ -45,19 +45,33 @@ def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor,
 
 def _in_one_call(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
     count, order = len(_chosen(index, w.out_features // height)), None
-    if count > _MOST_UNSORTED:
+    if count > MOST_UNSORTED:
         index, order = index.sort(stable=True)
         x = x[order]
     y = x.new_empty((count, height))
     call = (index.long().contiguous(), x.contiguous(), y, count, cpu._DTYPES[x.dtype], int8)
-    cpu._C.experts(cpu.isa, torch.get_num_threads(), *w[:3], None, *w[4:], height, w.input_scale, *call)
+    cpu._C.experts(*_stack(w, height), *call)
     return y if order is None else torch.empty_like(y).index_copy_(0, order, y)
+
+
+def _stack(w: Resident, height: int) -> tuple[Any, ...]:
+    return cpu.isa, torch.get_num_threads(), *w[:3], None, *w[4:], height, w.input_scale
+
+
+def mixture(
+    x: Tensor, index: Tensor, shares: Tensor, first: Resident, last: Resident, experts: int, activation: int, int8: bool
+) -> Tensor:
+    """On the CPU, token by token: the MLPs of the experts in `index`, added up with `shares`. Both are `[n, k]`."""
+    y = x.new_empty((len(x), last.out_features // experts))
+    stacks = *_stack(first, first.out_features // experts), *_stack(last, y.shape[1])
+    cpu._C.mixture(*stacks, activation, int8, *index.shape, index.contiguous(), shares.contiguous(), x.contiguous(), y)
+    return y
 
 
 def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
     if not len(x):
         return x.new_empty((0, height))
-    if w.is_tiled and x.dtype in cpu._DTYPES and (int8 or len(x) <= _MOST_UNSORTED):
+    if w.is_tiled and x.dtype in cpu._DTYPES and (int8 or len(x) <= MOST_UNSORTED):
         return _in_one_call(x, index, height, w, int8)
     if x.is_cpu:  # an offloaded weight is repacked, and so only the chosen experts of it
         return by_expert(

@@ -62,6 +62,14 @@ def branch(x: Tensor, spec: Branch, residual: Tensor | None = None, dtype: torch
     return y
 
 
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    y = torch.empty_like(x := x.contiguous())
+    cpu._C.normed(cpu.isa, torch.get_num_threads(), x, x.numel() // norm.width, norm, y)
+    return y
+
+
 def heads(x: Tensor, spec: Heads, cos: Any, sin: Any, key: Tensor, value: Tensor) -> Tensor:
     """Fills `key` and `value`, and gives the queries in fp32."""
     batch, tokens, _ = x.shape

@@ -125,6 +125,25 @@ const char *hq_branch(const hq_isa *isa, hq_pool pool, const hq_branch_job *job)
     return error;
 }
 
+static void norm_row(const void *context, int64_t row) {
+    const slab *s = context;
+    const hq_norm_job *job = s->job;
+    read_row(s, row);
+    s->isa->vector.write(s->x + row * s->in, s->in, job->y, (s->first_row + row) * s->in);
+}
+
+const char *hq_normed(const hq_isa *isa, hq_pool pool, const hq_norm_job *job) {
+    slab s = {.isa = isa, .job = job, .source = job->x, .before = &job->norm, .in = job->norm.width};
+    if (!(s.x = new_floats(hq_min(job->rows, SLAB_ROWS) * s.in))) return "out of memory";
+    const char *error = NULL;
+    for (; s.first_row < job->rows && !error; s.first_row += SLAB_ROWS) {
+        s.rows = hq_min(SLAB_ROWS, job->rows - s.first_row);
+        error = each_row(pool, &s, s.in, norm_row);
+    }
+    free(s.x);
+    return error;
+}
+
 static void rotate(hq_rotary rotary, float *x, const float *cos, const float *sin, int64_t half) {
     if (rotary == HQ_HALVES) {
         for (int64_t i = 0; i < half; i++) {

@@ -72,10 +72,30 @@ typedef struct {
     hq_floats weight, bias, y;
 } hq_dense_job;
 
+/* y = norm(x), for rows as wide as the norm. */
+typedef struct {
+    int64_t rows;
+    hq_floats x, y;
+    hq_norm norm;
+} hq_norm_job;
+
+/* For each token, y = the sum over its chosen experts of share * last(activation(gate) * up), where `first` gives
+ * gate and up, or only gate. */
+typedef struct {
+    hq_weight first, last;
+    int64_t first_height, last_height, tokens, chosen, activation, int8;
+    void *index;
+    hq_floats shares, x, y;
+} hq_mixture_job;
+
 /* Each returns NULL, or what went wrong. */
 const char *hq_branch(const hq_isa *isa, hq_pool pool, const hq_branch_job *job);
 const char *hq_heads(const hq_isa *isa, hq_pool pool, const hq_heads_job *job);
 const char *hq_attend(const hq_isa *isa, hq_pool pool, const hq_attend_job *job);
 const char *hq_dense(const hq_isa *isa, hq_pool pool, const hq_dense_job *job);
+const char *hq_normed(const hq_isa *isa, hq_pool pool, const hq_norm_job *job);
+const char *hq_mixture(const hq_isa *isa, hq_pool pool, const hq_mixture_job *job);
+/* Row i of the call's x meets expert index[i], which is `all->y_width` rows of the stack. */
+const char *hq_experts(const hq_isa *isa, hq_pool pool, const hq_weight *stack, const int64_t *index, const hq_call *all);
 
 #endif

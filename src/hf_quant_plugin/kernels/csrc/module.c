@@ -194,8 +194,9 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
     return finish(NULL);
 }
 
-#include "module_experts.h"
 #include "module_fused.h"
+
+#include "module_experts.h"
 
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
@@ -204,6 +205,8 @@ static PyMethodDef methods[] = {
     {"rows", FAST(rows), "Writes the chosen rows of the weight into dense, in fp32."},
     {"experts", FAST(experts), "Writes each row of x times the expert that it chose into y."},
     {"repack", FAST(repack), "Converts between the bit stream and tiles."},
+    {"mixture", FAST(mixture), "Writes the weighted sum of each token's experts into y."},
+    {"normed", FAST(normed), "Writes a norm of x into y."},
     {"branch", FAST(branch), "Writes an MLP, or one layer, with its norms and residual into y."},
     {"heads", FAST(heads), "Writes the queries, keys and values of x."},
     {"attend", FAST(attend), "Writes attention's heads into y."},

@@ -252,6 +252,24 @@ static PyObject *dense(PyObject *module, PyObject *const *args, Py_ssize_t count
     return finish(error);
 }
 
+/* (isa, threads, x, rows, norm, y) */
+static PyObject *normed(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    const hq_isa *isa;
+    hq_pool pool;
+    hq_norm_job job;
+    PyObject *spec[7];
+    int64_t width;
+    held h = {.count = 0};
+    (void)module;
+    if (!has_arguments(count, 6) || !read_context(args, &isa, &pool) || !read_int(args[3], "rows", 0, MAX_SIZE, &job.rows) ||
+        !unpack(args[4], "a norm", 7, spec) || !read_int(spec[3], "a norm's width", 1, MAX_SIZE, &width) ||
+        !read_norm(&h, args[4], width, &job.norm) || !read_floats(args[2], "x", job.rows * width, &job.x) ||
+        !read_floats(args[5], "y", job.rows * width, &job.y))
+        return release(&h, NULL);
+    RUN(hq_normed)
+    return release(&h, finish(error));
+}
+
 static PyObject *use_dtypes(PyObject *module, PyObject *dtypes) {
     PyObject *items[3];
     (void)module;
