@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .compat.tokenizer import load_tokenizer
+from .structure.roles import context_length
 
 MAX_TEXT_BYTES = 100_000_000
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
@@ -67,12 +67,6 @@ def evaluate(
     return Evaluation(
         kl / tokens, math.exp(loss / predicted), math.exp(reference_loss / predicted), agreeing / tokens, tokens
     )
-
-
-def context_length(config: Any) -> int:
-    """The most tokens that a model takes. A recurrent one has no limit."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
-    return context if context > 1 else sys.maxsize
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from .formats import onnx, writing
 from .formats.layouts import LAYOUTS
 from .log import warn_once
 from .nn.layer import QuantLayer
+from .structure.roles import quantized_part
 from .weight import QuantWeight
 
 FORMATS = (*LAYOUTS, "onnx")
@@ -40,16 +41,17 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str) -> None:
     format, path = _known(format), Path(path).expanduser()
     if not isinstance(model, nn.Module):
         raise TypeError(f"export takes a model, not {type(model).__name__}.")
-    owner = next((module for module in model.modules() if "hf_quantizer" in vars(module)), None)
+    owner = quantized_part(model)
     if owner is None or not any(isinstance(module, QuantLayer) for module in owner.modules()):
         raise ValueError("This model has no packed layer. Load it with quantization_config=QuantConfig(...) first.")
     if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder. Remove it, or export to another path.")
+    write: Callable[[Path], None]
     if format == "onnx":
         write = partial(onnx.write, model)
     else:
         _check_stands_alone(model, owner)
-        write = partial(writing.writer(owner, format))
+        write = writing.writer(owner, format)
     with torch.no_grad(), _all_or_nothing(path) as folder:
         write(folder)
         _add_tokenizer(owner, folder)
@@ -81,12 +83,15 @@ def _check_stands_alone(model: nn.Module, owner: Any) -> None:
         remote_code.check_no_dense_rescale(owner, owner.hf_quantizer._write_counts)
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
 @contextmanager
 def _all_or_nothing(path: Path) -> Iterator[Path]:
     """A folder whose files reach `path` only if the block ends well."""
     # An existing folder may be a mount point or the working directory, so it is filled and not replaced.
-    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-    with TemporaryDirectory(prefix=".export-", dir=nearest) as scratch:
+    with TemporaryDirectory(prefix=".export-", dir=nearest_existing(path)) as scratch:
         (folder := Path(scratch, "model")).mkdir()
         yield folder
         if not path.exists():

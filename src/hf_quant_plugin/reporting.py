@@ -10,6 +10,7 @@ from .layer_table import LayerReport, Report
 from .nn.convert import DENSE_KINDS
 from .nn.experts import QuantExperts
 from .nn.layer import QuantLayer
+from .structure.roles import quantized_part
 from .structure.stacks import stack_name
 
 
@@ -17,7 +18,7 @@ def report(model: nn.Module) -> Report:
     """Each matrix's bits, bytes and kernel, and why any was left dense. Print it, or read its fields."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"report takes a model, not {type(model).__name__}.")
-    owner: Any = next((module for module in model.modules() if "hf_quantizer" in vars(module)), None)
+    owner = quantized_part(model)
     reasons = getattr(owner.hf_quantizer, "reasons", None) if owner is not None else None
     named = () if reasons is None else (*owner.named_modules(), *owner.named_parameters())
     reason_of = {id(each): reasons[name] for name, each in named if name in reasons}  # type: ignore[index, operator]

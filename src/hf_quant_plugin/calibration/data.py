@@ -23,7 +23,7 @@ _PER_TOKEN = frozenset({"input_ids", "attention_mask", "labels", "position_ids"}
 _CHARACTERS_PER_TOKEN = 16
 _WHOLE_TEXT_CHARACTERS = 2_000_000
 # How far into a stream to look for each sample wanted.
-_STREAM_FACTOR = 20
+STREAM_FACTOR = 20
 
 
 def read_samples(
@@ -32,7 +32,7 @@ def read_samples(
     """Up to `count` samples. Records are drawn at random; long ones fill any room left with more windows."""
     accepted = {name for name, p in inspect.signature(model.forward).parameters.items() if p.kind != p.VAR_KEYWORD}
     records = _records(data, count)
-    order = random.Random(seed).sample(range(len(records)), min(len(records), max(100_000, _STREAM_FACTOR * count)))
+    order = random.Random(seed).sample(range(len(records)), min(len(records), max(100_000, STREAM_FACTOR * count)))
     parse = _Parser(model, tokenizer, accepted, count, length)
     found = list(islice(((i, sample) for i in order for sample in parse(records[i], i)), count))
     if not found:
@@ -86,7 +86,7 @@ def _records(data: Any, count: int) -> Any:
             f"calibration is {type(data).__name__}; it must be texts, chats, token ids, a Dataset or a file."
         )
     if not hasattr(data, "__len__") or not hasattr(data, "__getitem__"):
-        data = sorted(data) if isinstance(data, set | frozenset) else list(islice(data, _STREAM_FACTOR * count))
+        data = sorted(data) if isinstance(data, set | frozenset) else list(islice(data, STREAM_FACTOR * count))
     is_one_sample = len(data) and (
         isinstance(data[0], Integral) or getattr(data[0], "ndim", 1) == 0 or _is_turn(data[0])
     )
@@ -114,7 +114,7 @@ class _Parser:
             if inputs.keys() - {"labels"}:
                 yield from self._from_inputs(inputs, where)
                 return
-            record = _text_column(record, where)
+            record = text_column(record, where)
         if record is None or (isinstance(record, str) and not record.strip()):
             return
         if "input_ids" not in self.accepted:
@@ -209,7 +209,7 @@ def _unpadded(row: dict[str, Tensor]) -> dict[str, Tensor]:
     return row
 
 
-def _text_column(record: Mapping[Any, Any], where: str) -> Any:
+def text_column(record: Mapping[Any, Any], where: str) -> Any:
     by_name = {str(key).strip().lower(): value for key, value in record.items()}
     for name in _COLUMNS:
         if name in by_name:

@@ -22,7 +22,7 @@ from ..nn.experts import restore_stacks
 from ..nn.layer import QuantLayer
 from ..structure.blocks import candidate_blocks
 from ..structure.nested import leaves
-from ..structure.roles import sharing_a_weight, vocabulary_layers
+from ..structure.roles import context_length, sharing_a_weight, vocabulary_layers
 from ..structure.stacks import Layout
 from ..weight import Scheme
 from . import awq, experts, ranks, sensitivity
@@ -63,8 +63,7 @@ class Calibration:
         self.schemes = {name: sites[site] for name, site in self.origins.items()}
         self.device = compute_device()
         self.notes: dict[str, str] = {}
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
-        self.length = min(config.calibration_length, context) if context > 1 else config.calibration_length
+        self.length = min(config.calibration_length, context_length(model.config))
 
         self.results = None if config.awq_results is None else awq_results.read(Path(config.awq_results))
         if self.results is not None or config.target_bits is not None:

@@ -19,7 +19,7 @@ from .distillation import predict
 from .experts import SplitExperts
 from .visit import as_rows, matrix
 
-_TOKENS = 4096
+MEASURED_TOKENS = 4096
 # Rounding error falls by about four for each bit, so one measurement serves every width.
 _MEASURED_BITS = 4
 
@@ -63,7 +63,7 @@ def _fisher(
     chosen, tokens = [], 0
     for batch in batches:
         chosen.append(batch)
-        if (tokens := tokens + (batch["input_ids"].numel() if "input_ids" in batch else 256)) >= _TOKENS:
+        if (tokens := tokens + (batch["input_ids"].numel() if "input_ids" in batch else 256)) >= MEASURED_TOKENS:
             break
     with ExitStack() as stack, torch.enable_grad():
         for name in schemes:

@@ -23,7 +23,7 @@ from .inspection import summary
 from .job import Job, Quantizing
 from .record import Record
 from .source import Loader, Source
-from .staging import Stage, nearest_existing
+from .staging import Stage
 
 _MARGIN = 1.05  # for headers, the tokenizer and another format's wider zero points
 
@@ -200,7 +200,7 @@ def _reserve_disk(job: Job, reserved: Counter[Any]) -> None:
             needs.append((Path(constants.HF_HUB_CACHE), job.original_size()))
     wanted = Counter({source: 1}) + reserved
     for path, size in needs:
-        disk = nearest_existing(path.resolve())
+        disk = exporting.nearest_existing(path.resolve())
         wanted[device := disk.stat().st_dev] += int(size * _MARGIN)
         if wanted[device] > (free := shutil.disk_usage(disk).free):
             raise OSError(f"This needs {megabytes(wanted[device])} on the disk of {disk}; {megabytes(free)} is free.")

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from ..formats import foreign
 from ..layer_table import LayerReport, Report
 
-_NATIVE = "hf_quant_plugin"
 _ONNX_FILE = "model.onnx"
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _NUMBERS = {"U8": "B", "I8": "b", "I16": "h", "I32": "i", "I64": "q", "F32": "f"}
@@ -110,7 +109,7 @@ def stored_format(folder: Path) -> str:
     declared = _declared(folder)
     if (folder / _ONNX_FILE).is_file() and not weight_files(folder):
         return "onnx"
-    if declared.get("quant_method") == _NATIVE:
+    if declared.get("quant_method") == foreign.NATIVE:
         return "native"
     described = foreign.describe(folder)
     return described.format if described else "dense"

@@ -9,10 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..calibration.data import _text_column as text_column
+from ..calibration.data import STREAM_FACTOR, text_column
 from ..calibration.files import read_records
 
-_RECORDS_FOR_EACH_SAMPLE = 20
 _TEXT_RECORDS = 5_000
 _FILE_NAME = re.compile(r"^[./~\\]|^\w:[\\/]|/.*/|\.(txt|jsonl?|[ct]sv|parquet|md|gz)$", re.IGNORECASE)
 
@@ -30,7 +29,7 @@ def calibration(given: str, samples: int) -> Data:
     if (path := Path(given).expanduser()).is_file():
         read_records(path)  # so that a fault shows before the model is downloaded
         return file(path)
-    rows = _rows(given, "train", _RECORDS_FOR_EACH_SAMPLE * samples)
+    rows = _rows(given, "train", STREAM_FACTOR * samples)
     return Data(rows, _label(given), digest(rows))
 
 

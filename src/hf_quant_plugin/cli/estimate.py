@@ -9,20 +9,20 @@ import torch
 from torch.nn import Embedding
 
 from ..calibration.placement import compute_device
+from ..calibration.sensitivity import MEASURED_TOKENS
 from ..compat.loader import tied_names
 from ..config import QuantConfig
-from ..evaluation import context_length
 from ..methods import DATA_FREE, WITH_INPUT_SCALE
 from ..methods.search import searched
 from ..nn.convert import matrix_shape
 from ..plan import check_plan, find_sites, plan, plan_stacks
+from ..structure.roles import context_length
 from ..structure.stacks import find_stacks
 from ..weight import QuantWeight, Scheme, blank_weight
 
 # Fitted to timings of Llama blocks on a CPU. Each stage's cost for one token, in dense forward passes:
 _CALIBRATION_PASSES = {"awq": 2.0, "gptq": 4.5, "tuned": 4.5}
 _TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 5.5, 3.5
-_SENSITIVITY_TOKENS = 4096
 # And each method's cost for one weight, in range searches:
 _SEARCHES = {"awq": 26.0, "gptq": 9.0, "tuned": 9.0}
 
@@ -72,7 +72,7 @@ def seconds(model: Any, config: QuantConfig, planned: Plan, measured_tokens: int
     tokens = config.calibration_samples * length if config.calibration is not None else 0
     passes = tokens * (_CALIBRATION_PASSES.get(config.method, 0) + _WRITING_PASSES * (config.calibration == "self"))
     passes += config.tuning_steps * min(length, 512) * _TUNING_PASSES if config.method == "tuned" else 0
-    passes += _SENSITIVITY_TOKENS * _SENSITIVITY_PASSES if config.target_bits is not None else 0
+    passes += MEASURED_TOKENS * _SENSITIVITY_PASSES if config.target_bits is not None else 0
     searches = _SEARCHES.get(config.method, 1) + (config.target_bits is not None)
     return count * (searches * rounding + passes * forward) + 2 * measured_tokens * planned.parameters * forward
 

@@ -19,9 +19,9 @@ from ..compat.loader import is_custom_code
 from ..compat.registration import remove_notice
 from ..compat.tokenizer import load_tokenizer
 from ..config import QuantConfig
-from ..evaluation import context_length
 from ..formats.foreign import read_settings
 from ..plan import EVERYTHING
+from ..structure.roles import context_length
 from . import record
 from .checkpoint import stored_format, weight_files
 from .data import digest

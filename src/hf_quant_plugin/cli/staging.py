@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ..exporting import nearest_existing
 from . import record
 
 
@@ -77,7 +78,3 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with open(path, "r+b") as file:
                 os.fsync(file.fileno())
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if each.exists())

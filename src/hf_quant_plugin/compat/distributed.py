@@ -5,16 +5,15 @@ method that needs the whole matrix, or for calibration, and cut without regard t
 """
 
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..nn.shards import whole
+from .call import current_call
 
 CAN_DEFER = hasattr(PreTrainedModel, "maybe_distribute_model")
 _DEFERRED = "_hf_quant_plugin_sharding"
@@ -36,10 +35,7 @@ def register() -> None:
 
 def is_requested() -> bool:
     """Whether the `from_pretrained` call in progress shards the model. It does not tell the quantizer."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == "from_pretrained" and "device_mesh" in frame.f_locals):
-        frame = frame.f_back
-    return frame is not None and frame.f_locals["device_mesh"] is not None
+    return current_call().get("device_mesh") is not None
 
 
 def defer(model: Any) -> None:

@@ -29,5 +29,5 @@ def use_batched_products(holder: Any) -> None:
 
 
 def use_own_products(holder: Any) -> None:
-    if isinstance(getattr(holder, "config", None), _Batched):
-        holder.config = holder.config.original
+    if "config" in vars(holder):
+        holder.config = unwrapped(holder.config)

@@ -2,10 +2,8 @@
 
 import importlib.util
 import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from ..structure.stacks import packed_name, possible_stacks
 from ..weight import TENSOR_NAMES
+from .call import current_call
 
 # transformers 5 loads through "conversions": renamings, and ops that split or merge tensors.
 HAS_CONVERSIONS = importlib.util.find_spec("transformers.core_model_loading") is not None
@@ -33,22 +32,13 @@ class Request:
     hub_options: dict[str, Any]  # for finding the tokenizer beside the model
 
 
-def _call_in_progress(function: str = "from_pretrained") -> Mapping[str, Any]:
-    """No release gives a quantizer the options, and version 4 does not give it the files either. Without
-    them a checkpoint cannot be checked before memory is allocated, so they are read from the caller."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == function and "hf_quantizer" in frame.f_locals):
-        frame = frame.f_back
-    return frame.f_locals if frame else {}
-
-
 def folder_being_saved() -> Any:
     """Where the `save_pretrained` call in progress writes, or None."""
-    return _call_in_progress("save_pretrained").get("save_directory")
+    return current_call("save_pretrained").get("save_directory")
 
 
 def current_request(files: list[str] | None) -> Request:
-    call = _call_in_progress()
+    call = current_call()
     return Request(
         files or call.get("checkpoint_files") or [],
         call.get("state_dict"),

@@ -13,6 +13,7 @@ from ..config import QUANT_METHOD, QuantConfig, merged
 from ..formats.foreign import FORMATS, Foreign, understand
 from ..formats.native import read_index
 from . import side_files
+from .call import current_call
 from .loader import HAS_CONVERSIONS
 
 # transformers skips a quant_method that it does not know. Version 5 does refuse an unknown
@@ -64,7 +65,7 @@ def register_importer(importer: Callable[[QuantConfig, Foreign], Any]) -> None:
     # Version 4 settles the name of the weights file before any hook of a quantizer runs.
     @wraps(stock_resolve)
     def resolve(*args: Any, **kwargs: Any) -> Any:
-        call = side_files.current_call()
+        call = current_call()
         quantizer = call.get("hf_quantizer")
         foreign = getattr(quantizer, "foreign", None)
         if foreign is None and isinstance(getattr(quantizer, "quantization_config", None), QuantConfig):

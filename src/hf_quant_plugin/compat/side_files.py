@@ -1,27 +1,18 @@
 """Finds the files of another library's checkpoint that transformers does not look for."""
 
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from types import FrameType
 from typing import Any
 
 from huggingface_hub import list_repo_files
 from transformers.utils import cached_file
 
 from ..formats.foreign import SIDE_FILES, Foreign, Settings, read_settings
+from .call import current_call
 
 _OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _INDEX = ".safetensors.index.json"
-
-
-def current_call() -> Mapping[str, Any]:
-    """The variables of the `from_pretrained` in progress, which may not have made its quantizer yet."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not (frame.f_code.co_name == "from_pretrained" and "hf_quantizer" in frame.f_code.co_varnames):
-        frame = frame.f_back
-    return frame.f_locals if frame else {}
 
 
 def find(source: Any, name: str, **options: Any) -> Path | None:

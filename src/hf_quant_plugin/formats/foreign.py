@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
-_NATIVE = "hf_quant_plugin"
+NATIVE = "hf_quant_plugin"
 _MAX_CONFIG_BYTES = 1 << 26
 _LEGACY_KEYS = {"w_bit": "bits", "q_group_size": "group_size", "method": "quant_method", "format": "checkpoint_format"}
 
@@ -67,7 +67,7 @@ def read_settings(path: Path) -> Settings | None:
 def understand(embedded: Settings | None, side: Settings | None) -> Foreign | None:
     """`embedded` is the quantization_config of config.json, and `side` one of `SIDE_FILES`."""
     main, extra = (_modern(_mapping("quantization_config", each or {})) for each in (embedded, side))
-    if not (main or extra) or (method := _method(main or extra)) == _NATIVE:
+    if not (main or extra) or (method := _method(main or extra)) == NATIVE:
         return None
     if method not in _PARSERS:
         raise ValueError(

@@ -12,8 +12,8 @@ from ..structure.nested import agree
 from .attention import DECLINED, Attention, BoundAttention
 from .calls import Call, Slots, Template, Unverified, template
 from .find_attention import find_attention, looks_like_attention, takes_mask
-from .mlp import Mlp, find_mlp, looks_like_mlp
 from .mixture import Mixture, find_mixture, looks_like_mixture
+from .mlp import Mlp, find_mlp, looks_like_mlp
 from .norm import Norm, find_norm, scramble
 from .probe import Conditions, Probe, Seen, Stub, original_class
 from .trace import LINEAR

@@ -106,7 +106,7 @@ def find_experts(module: nn.Module, call: Call, conditions: Conditions) -> Exper
         x, index, shares = map(made_up.get, ("hidden", "chosen", "shares"))
         is_routed = all(torch.equal(each.args[1], index.flatten()) for each in probe.seen)
         is_added_up = is_routed and agree(result, (last.output.view(*index.shape, -1) * shares[..., None]).sum(1))
-        if is_added_up and agree(first.input, x.repeat_interleave(_CHOSEN, 0)):
-            if activation := activation_between(first.output, last.input):
-                return Experts(first.name, activation, last.name)
+        is_plain = is_added_up and agree(first.input, x.repeat_interleave(_CHOSEN, 0))
+        if is_plain and (activation := activation_between(first.output, last.input)):
+            return Experts(first.name, activation, last.name)
     raise Unverified(_UNKNOWN)

@@ -16,6 +16,7 @@ from ..log import warn_once
 from .lazy_weight import model_is_running
 
 _MATMUL = (torch.bmm, torch.matmul, torch.mm, Tensor.bmm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_OPERATORS = "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow neg abs eq ne lt le gt ge"
 _READ_ONLY = "Packed experts cannot be written to. Call model.dequantize() first, or name them in skip."
 
 
@@ -158,9 +159,7 @@ class StackView:
         return getattr(self.dense(), name)(*args)
 
 
-for (
-    _name
-) in "add radd iadd sub rsub isub mul rmul imul truediv rtruediv itruediv pow neg abs eq ne lt le gt ge".split():  # noqa: SIM905
+for _name in _OPERATORS.split():
     setattr(StackView, f"__{_name}__", partialmethod(StackView._operator, f"__{_name}__"))
 
 

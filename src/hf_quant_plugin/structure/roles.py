@@ -1,5 +1,6 @@
 """The parts that layers play, told from where they sit and never from what they are called."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,6 +38,17 @@ def sharing_a_weight(model: nn.Module) -> set[nn.Module]:
     """The modules whose weight goes by another name too."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return {module for module in model.modules() if uses[id(module._parameters.get("weight"))] > 1}
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that a model takes. A recurrent one has no limit."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    return context if context > 1 else sys.maxsize
+
+
+def quantized_part(model: nn.Module) -> Any:
+    """The module that `from_pretrained` gave a quantizer, inside whatever wraps it, or None."""
+    return next((module for module in model.modules() if "hf_quantizer" in vars(module)), None)
 
 
 def _expert_counts(holder: nn.Module, width: int) -> Iterator[int]:
