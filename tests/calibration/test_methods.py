@@ -1,5 +1,7 @@
 """Calibrated methods, through `from_pretrained`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from support.calibrating import SAMPLES, calibrate, same_tensors, unseen_logits, with_outliers
@@ -7,6 +9,7 @@ from support.models import KINDS, edited_copy, load, logits, quantize, read_conf
 
 from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.calibration import store, tuning
+from hf_quant_plugin.calibration.memo import Memo
 from hf_quant_plugin.nn.layer import QuantLayer
 
 each_method = pytest.mark.parametrize("method", ["awq", "gptq", "tuned"])
@@ -45,6 +48,16 @@ def test_results_have_whole_zero_points_and_no_input_scale(spiky, method):
         if isinstance(layer, QuantLayer)
     ]
     assert len(weights) == 16 and all(w.input_scale is None and not w.zero().frac().any() for w in weights)
+
+
+@pytest.mark.parametrize(("kind", "method"), [("llama", "gptq"), ("t5", "gptq"), ("llama", "tuned")])
+def test_remembered_products_save_work_and_change_nothing(tiny, monkeypatch, kind, method):
+    calls, stock = [], QuantLayer.multiply
+    monkeypatch.setattr(QuantLayer, "multiply", lambda *args: calls.append(1) or stock(*args))
+    remembering, count = calibrate(tiny(kind), method), len(calls)
+    monkeypatch.setattr(Memo, "serving", lambda *_: nullcontext())
+    assert same_tensors(calibrate(tiny(kind), method), remembering)
+    assert count < 0.8 * (len(calls) - count)
 
 
 def test_tuning_improves_on_its_start(spiky):

@@ -11,14 +11,14 @@ from transformers.utils.logging import tqdm
 from ..kernels import ops
 from ..kernels.resident import Resident
 from ..methods.grid import storable_scale
-from ..nn.layer import QuantLayer
+from ..nn.layer import QuantLayer, multiplying_with
 from ..structure.nested import leaves, map_leaves
 from ..weight import per_input, sum_groups
 from . import ranks
 from .data import Inputs
 from .placement import for_compute
 from .store import Store, Stored
-from .tuning import descend, multiplying_with, split
+from .tuning import descend, split
 
 _TOP_TOKENS = 128
 _GAIN_RATE = 0.008

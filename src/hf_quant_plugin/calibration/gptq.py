@@ -101,7 +101,7 @@ def _collect(
             if wanted and all(sum(map(len, seen.get(each, ()))) >= rows for each, rows in wanted.items()):
                 raise _Seen  # the rest of the block need not run
 
-        with watching_inputs(stage, watch), suppress(_Seen):
+        with visit.memo.serving(visit.schemes), watching_inputs(stage, watch), suppress(_Seen):
             visit.replay.run(visit.step, visit.quantized, batch)
         for layer, calls in seen.items():
             held = dense_inputs[layer].pop(batch, None)

@@ -209,7 +209,8 @@ class Calibration:
                     dense = quantized = self._awq(visit, f"block-{number}.safetensors", shared, found)
                 else:
                     dense = self._gptq(visit, f"block-{number}.safetensors")
-                    quantized = replay.advance(step, quantized)
+                    with visit.memo.serving(todo):
+                        quantized = replay.advance(step, quantized)
         if self.work and self.config.method == "awq" and self.results is None:
             self.work.write("awq_results.safetensors", awq_results.to_bytes(found))
         return gains
@@ -223,6 +224,7 @@ class Calibration:
         tune = self.config.method == "tuned"
         following, roundings = gptq_block(visit, keep=tune)
         if tune:
+            visit.memo.results.clear()
             tune_block(visit, roundings, following, self.config.tuning_steps, self.config.seed)
         if self.work:
             packed = {visit.names[layer]: layer.stored() for layer in visit.schemes if isinstance(layer, QuantLayer)}

@@ -2,16 +2,15 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..methods.grid import Rounding
 from ..methods.tuned import Learnable
+from ..nn.layer import multiplying_with
 from ..structure.nested import leaves
 from . import ranks
 from .replay import Output, Stream
@@ -52,18 +51,6 @@ def descend(
         optimiser.zero_grad()
         schedule.step()
         yield step % math.ceil(steps / _CHECKS) == 0 or step == steps
-
-
-@contextmanager
-def multiplying_with(products: Mapping[Any, Callable[[Tensor, Tensor | None], Tensor]]) -> Iterator[None]:
-    """Has packed layers use other functions than their kernel."""
-    for layer, product in products.items():
-        vars(layer)["multiply"] = product
-    try:
-        yield
-    finally:
-        for layer in products:
-            del vars(layer)["multiply"]
 
 
 def _product(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:

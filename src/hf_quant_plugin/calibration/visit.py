@@ -13,9 +13,10 @@ from ..nn.convert import is_transposed, quantize_layer
 from ..structure.blocks import watching_inputs
 from ..weight import QuantWeight, Scheme
 from . import ranks
+from .memo import Memo
 from .replay import Replay, Step, Stream
 
-_SYMMETRIC_PART = 512
+_SYMMETRIC_PART = 192
 
 
 @dataclass
@@ -36,6 +37,10 @@ class Visit:
     def batches(self) -> list[int]:
         """Those that count towards this rank's statistics."""
         return [batch for batch in self.replay.batches_of(self.step) if ranks.counts(batch)]
+
+    @cached_property
+    def memo(self) -> Memo:
+        return Memo(self.replay.store)
 
     def probe(self) -> Any:
         return self.replay.run(self.step, self.dense, self.replay.batches_of(self.step)[0])

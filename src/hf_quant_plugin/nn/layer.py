@@ -1,6 +1,7 @@
 """What every quantized layer shares: holding, moving, saving and rewriting a packed weight."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -305,3 +306,15 @@ class QuantLayer(nn.Module):
     def extra_repr(self) -> str:
         q = self.quant
         return f"{q.out_features} x {q.in_features}, bits={q.bits}, group_size={q.group_size}"
+
+
+@contextmanager
+def multiplying_with(products: Mapping[Any, Callable[[Tensor, Tensor | None], Tensor]]) -> Iterator[None]:
+    """Has packed layers use other functions than their kernel."""
+    for layer, product in products.items():
+        vars(layer)["multiply"] = product
+    try:
+        yield
+    finally:
+        for layer in products:
+            del vars(layer)["multiply"]
