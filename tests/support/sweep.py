@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import QuantConfig, report
-from hf_quant_plugin.structure.roles import in_block
+from hf_quant_plugin.structure.roles import in_block, in_task_head
 from support.shrinking import VOCABULARY, small_model
 
 METHODS = ("sinq", "awq", "gptq")
@@ -60,6 +60,13 @@ def dense_model(model_type, folder):
     return Dense(folder, logits, _error_from_noise(model, logits))
 
 
+def _is_body_layer(model, name):
+    """Such as a projection of the embeddings, which is quantized too."""
+    layer = model.get_submodule(name.rpartition(".")[0])
+    is_head = layer is model.get_output_embeddings() or in_task_head(model, name)
+    return isinstance(layer, torch.nn.Linear) and not is_head
+
+
 @torch.no_grad()
 def _error_from_noise(model, logits):
     """The error that noise of the size of 8-bit rounding causes, with no part of the plugin involved."""
@@ -67,7 +74,7 @@ def _error_from_noise(model, logits):
     for seed in range(3):
         noisy, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
         for name, weight in noisy.named_parameters():
-            if weight.dim() > 1 and in_block(noisy, name):
+            if weight.dim() > 1 and (in_block(noisy, name) or _is_body_layer(noisy, name)):
                 weight += torch.randn(weight.shape, generator=generator) * weight.std() * 0.006
         errors.append(_error(_logits(noisy), logits))
     return max(errors)
