@@ -16,7 +16,7 @@ def test_it_agrees_with_the_textbook_recursion(group_size):
     """Optimal brain quantization in float64: round one column, then update the inverse Hessian."""
     weight, x = torch.randn(12, 150), correlated(600, 150)
     hessian = x.T @ x
-    found = gptq(weight, Scheme(4, group_size), factorise(hessian)).packed()
+    found = gptq(weight, Scheme(4, group_size), factorise(hessian.clone())).packed()
     scale, zero = found.per_input(found.scale.double()), found.per_input(found.zero().double())
     inverse = (hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(150)).inverse()
     rest, codes = weight.double(), torch.empty(12, 150, dtype=torch.uint8)
@@ -43,7 +43,16 @@ def test_it_corrects_the_error_in_its_inputs():
     assert aimed < 0.55 * plain
 
 
+def test_a_large_factor_inverts_the_damped_hessian():
+    x = torch.randn(2000, 601) * torch.rand(601).add(0.5)
+    hessian = x.T @ x
+    order, upper = factorise(hessian.clone())
+    damped = hessian[order][:, order] + 0.01 * hessian.diagonal().mean() * torch.eye(601)
+    assert torch.equal(upper, upper.triu())
+    torch.testing.assert_close(upper @ damped @ upper.T, torch.eye(601), atol=1e-4, rtol=0)
+
+
 def test_damping_rises_until_the_factor_exists():
     hessian = torch.tensor([[1.0, 1.5], [1.5, 1.0]])  # an eigenvalue of -0.5
-    upper = factorise(hessian).upper
+    upper = factorise(hessian.clone()).upper
     torch.testing.assert_close((upper.T @ upper).inverse(), hessian + torch.eye(2))

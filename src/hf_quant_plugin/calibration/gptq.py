@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels.huge_pages import trim_heap
 from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
 from ..structure.blocks import input_groups, watching_inputs
@@ -22,6 +23,8 @@ from .visit import Hessian, Visit, as_rows, install, matrix
 _MOST_STAGES = 12
 # Experts do not feed each other, so as many share a stage as this much memory has Hessians for.
 _HESSIAN_BYTES = 500_000_000
+# glibc maps anything larger afresh, and does not use the room that activations have left on its heap.
+_LARGE_BYTES = 32 << 20
 # For each input of a layer: the tokens that are enough, and the uncorrelated ones imagined beside fewer.
 _ENOUGH_TOKENS, _PRIOR = 4, 0.1
 
@@ -119,7 +122,8 @@ def _solve(visit: Visit, statistics: _Statistics) -> Iterator[tuple[nn.Module, R
         diagonal = hessian.diagonal()
         diagonal += (diagonal + diagonal.mean()) * (_PRIOR * len(hessian) / statistics.hessian.tokens)
     del statistics
+    if hessian.is_cpu and hessian.nbytes > _LARGE_BYTES:
+        trim_heap()
     factor = factorise(hessian)
-    del hessian
     for layer, drift in zip(layers, drifts, strict=True):
         yield layer, gptq(matrix(layer), visit.schemes[layer], factor, drift)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-MEMORY_BUDGET = 400_000_000
+MEMORY_BUDGET = 300_000_000
 
 
 class Store:

@@ -4,6 +4,7 @@ spends up to a fifth of that time on address translation."""
 import ctypes
 import math
 import mmap
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -16,6 +17,12 @@ _lock = threading.Lock()
 _latest: "weakref.ref[mmap.mmap] | None" = None  # a slab lives as long as any tensor in it
 
 
+def trim_heap() -> None:
+    """Hands back to the system what glibc keeps of freed memory."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def empty_words(shape: tuple[int, ...]) -> Tensor:
     """An int32 tensor on the CPU. Most weights are smaller than a huge page, so they share slabs."""
     global _latest
@@ -26,8 +33,7 @@ def empty_words(shape: tuple[int, ...]) -> Tensor:
     with _lock:
         slab = None if _latest is None else _latest()
         if slab is None or slab.tell() + size > len(slab):
-            # What is repacked here was on the heap, where nothing would reuse its room.
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            trim_heap()  # what is repacked here was on the heap, where nothing would reuse its room
             slab = mmap.mmap(-1, max(_SLAB, size), flags=mmap.MAP_PRIVATE)
             with suppress(OSError):  # a kernel built without them
                 slab.madvise(mmap.MADV_HUGEPAGE)

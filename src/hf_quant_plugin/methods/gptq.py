@@ -1,11 +1,12 @@
 """GPTQ (Frantar et al., 2022), aimed at the dense model's output as in GPTAQ and Qronos (2025)."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..weight import Scheme
+from ..weight import Scheme, row_slabs
 from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
 from .search import search_range
 
@@ -22,21 +23,39 @@ class Factor(NamedTuple):
 
 
 def factorise(hessian: Tensor) -> Factor:
-    """Damping rises until the Hessian has a Cholesky factor. It also gives dead inputs a weight."""
-    size = hessian.diagonal().mean()
+    """Damping rises until the Hessian has a Cholesky factor. It also gives dead inputs a weight.
+
+    These matrices are the peak of a calibration's memory, so the result takes the place of `hessian`.
+    """
+    count, size = len(hessian), hessian.diagonal().mean()
     rising = hessian.diagonal().argsort(stable=True)
-    if size > 0 and size.isfinite():
-        for damping in (_DAMPING * 10**i for i in range(5)):
-            lower = hessian[rising[:, None], rising].div_(size)
-            lower.diagonal().add_(damping)
-            lower, failure = torch.linalg.cholesky_ex(lower)
-            if not failure and lower.diagonal().isfinite().all():
-                # Factoring in reverse order and inverting gives U without ever forming the inverse Hessian.
-                lower = lower.flip(0, 1)
-                upper = torch.eye(len(lower), device=lower.device)
-                torch.linalg.solve_triangular(lower, upper, upper=True, out=upper)
-                return Factor(rising.flip(0), upper.div_(size.sqrt()))
-    return Factor(rising.flip(0), torch.eye(len(hessian), device=hessian.device))
+    slabs = list(row_slabs(count, count, 1 << 22))
+    lower = torch.empty_like(hessian).mT  # LAPACK's layout, in which it makes no copy
+    for damping in (_DAMPING * 10**i for i in range(5)) if size > 0 and size.isfinite() else ():
+        for rows in slabs:
+            lower.mT[rows] = hessian[rising[rows]][:, rising].div_(size)
+        lower.diagonal().add_(damping)
+        _, failure = torch.linalg.cholesky_ex(lower, out=(lower, rising.new_empty((), dtype=torch.int32)))
+        if not failure and lower.diagonal().isfinite().all():
+            # Factoring in reverse order and inverting gives U without ever forming the inverse Hessian.
+            _invert(lower)
+            for rows in slabs:
+                hessian[rows] = lower[count - rows.stop : count - rows.start].flip(0, 1)
+            return Factor(rising.flip(0), hessian.div_(size.sqrt()))
+    return Factor(rising.flip(0), hessian.zero_().fill_diagonal_(1))
+
+
+def _invert(lower: Tensor) -> None:
+    """In place, by halves, which is a third of the work of solving for the identity."""
+    solve, half = partial(torch.linalg.solve_triangular, upper=False), len(lower) // 2
+    if half < _COLUMNS_AT_ONCE:
+        lower.copy_(solve(lower, torch.eye(len(lower), device=lower.device)))
+        return
+    first, corner, last = lower[:half, :half], lower[half:, :half], lower[half:, half:]
+    corner.copy_(solve(first, corner, left=False))
+    corner.copy_(solve(last, corner)).neg_()
+    _invert(first)
+    _invert(last)
 
 
 def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = None) -> Rounding:
