@@ -62,8 +62,11 @@ def test_remembered_products_save_work_and_change_nothing(tiny, monkeypatch, kin
 
 def test_tuning_improves_on_its_start(spiky):
     options = {"bits": 2, "calibration": torch.randint(3, 40, (64, 48)), "tuning_steps": 40}
-    tuned, start = (error(calibrate(spiky, method, **options), spiky) for method in ("tuned", "gptq"))
-    assert tuned < 0.9 * start
+    unseen = torch.randint(3, 40, (64, 48))
+    with torch.no_grad():
+        expected = load(spiky)(unseen).logits
+        tuned, start = (calibrate(spiky, method, **options)(unseen).logits for method in ("tuned", "gptq"))
+    assert relative_error(tuned, expected) < 0.97 * relative_error(start, expected)
 
 
 def test_tuning_that_goes_wrong_changes_nothing(spiky, monkeypatch):
