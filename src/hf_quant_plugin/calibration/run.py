@@ -168,9 +168,9 @@ class Calibration:
         batches = into_batches(samples, self.model, min(tokens, self.length * max(1, len(samples) // 8)))
         if config.target_bits is not None and self.free:
             torch.manual_seed(config.seed)
-            free, with_scale = {name: self.schemes[name] for name in self.free}, config.method in WITH_INPUT_SCALE
+            free = {name: self.schemes[name] for name in self.free}
             widths = sensitivity.choose_bits(
-                self.model, stand_in(), free, batches, self.budget, with_scale, self.device
+                self.model, stand_in(), free, batches, self.budget, config.method, self.device
             )
             self.schemes |= {name: replace(free[name], bits=bits) for name, bits in ranks.of_first(widths).items()}
         batches = batches if config.method in DATA_FREE else ranks.share(batches)

@@ -1,5 +1,6 @@
 """`target_bits`: measures what each layer's rounding costs, and chooses its width."""
 
+import math
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
-from ..methods import rtn
+from ..methods import WITH_INPUT_SCALE, rtn
 from ..methods.allocation import Option, allocate
+from ..methods.gptq import factorise
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
 from ..weight import Scheme, blank_weight, sum_groups
@@ -22,6 +24,10 @@ from .visit import as_rows, matrix
 MEASURED_TOKENS = 4096
 # Rounding error falls by about four for each bit, so one measurement serves every width.
 _MEASURED_BITS = 4
+_COMPENSATING = ("gptq", "tuned")
+_SAMPLED_INPUTS = 600
+# Times the median token. An attention sink's error is the same in every sample, so later layers correct it.
+_HEAVIEST_TOKEN = 20
 
 
 def _size(layer: nn.Module, scheme: Scheme, has_input_scale: bool) -> int:
@@ -45,29 +51,57 @@ def budget(
     return target * weights - fixed
 
 
-def _fisher(
-    stand_in: Any, schemes: Mapping[str, Scheme], batches: list[Inputs], device: torch.device
-) -> dict[str, Tensor]:
-    """`[out, groups]` for each layer: how fast the KL grows with the squared error of a group's weights."""
-    fisher: dict[str, Tensor] = {}
+class _Curvature:
+    """How fast the KL grows with one layer's rounding error."""
 
-    def watch(name: str) -> Any:
-        def hook(layer: nn.Module, args: Any, y: Tensor) -> Tensor:
-            x = sum_groups(as_rows(args[0].detach()).square_(), schemes[name].group_size)
-            y = y if y.requires_grad else y.detach().requires_grad_().clone()
-            y.register_hook(lambda grad: fisher.update({name: as_rows(grad).square_().T @ x + fisher.get(name, 0)}))
-            return y
+    def __init__(self, group_size: int, compensates: bool) -> None:
+        self.group_size, self.compensates = group_size, compensates
+        self.fisher: Any = 0  # [out, groups]: for the squared error of a group's weights
+        self.energy: Any = 0  # the mean of the Hessian's diagonal
+        # Of a sample of the inputs: as GPTQ will see it, and with each token weighted by its effect on the KL.
+        self.hessian: Any = 0
+        self.weighted: Any = 0
 
-        return stand_in.get_submodule(name).register_forward_hook(hook)
+    def watch(self, layer: nn.Module, args: Any, y: Tensor) -> Tensor:
+        x = as_rows(args[0].detach())
+        some = x[:, :: -(-x.shape[1] // _SAMPLED_INPUTS)].clone() if self.compensates else None
+        squares, self.energy = sum_groups(x.square_(), self.group_size), self.energy + x.sum() / x.shape[1]
 
+        def add(grad: Tensor) -> None:
+            grad = as_rows(grad).square_()
+            if some is not None:
+                sizes = grad.sum(1, keepdim=True)
+                grad *= (_HEAVIEST_TOKEN * sizes.median() / sizes).clamp_(max=1).nan_to_num_(1.0)
+                self.hessian += some.T @ some
+                self.weighted += (some.T * grad.sum(1)) @ some
+            self.fisher += grad.T @ squares
+
+        y = y if y.requires_grad else y.detach().requires_grad_().clone()
+        y.register_hook(add)
+        return y
+
+    def loss(self, error: Tensor) -> float:
+        """`error` is `[out, groups]`: the mean squared error of plain rounding in each group."""
+        if not self.compensates:
+            return (self.fisher * error).nan_to_num(0.0, 0.0, 0.0).sum().item()
+        # GPTQ passes an input's error on to the inputs that predict it, and only the rest counts. That is a
+        # small part in some layers and most of it in others.
+        order, upper = factorise(self.hessian, self.energy)
+        passed_on = upper / upper.diagonal()[:, None]
+        left = (passed_on @ self.weighted[order][:, order]).mul_(passed_on).sum(1).mean()
+        rows = self.fisher.sum(1)
+        return ((rows / rows.sum()) @ error.sum(1) * self.group_size * left).nan_to_num(0.0, 0.0, 0.0).item()
+
+
+def _measure(stand_in: Any, curvatures: Mapping[str, _Curvature], batches: list[Inputs], device: torch.device) -> None:
     chosen, tokens = [], 0
     for batch in batches:
         chosen.append(batch)
         if (tokens := tokens + (batch["input_ids"].numel() if "input_ids" in batch else 256)) >= MEASURED_TOKENS:
             break
     with ExitStack() as stack, torch.enable_grad():
-        for name in schemes:
-            stack.enter_context(watch(name))
+        for name, curvature in curvatures.items():
+            stack.enter_context(stand_in.get_submodule(name).register_forward_hook(curvature.watch))
         for batch in tqdm(chosen, desc="Measuring sensitivity"):
             values, is_distribution = predict(stand_in, batch, device)
             if is_distribution:  # labels drawn from the model itself give the Fisher matrix, the KL's curvature
@@ -75,7 +109,6 @@ def _fisher(
                 values.gather(1, values.detach().exp().multinomial(1)).sum().backward()
             else:
                 (values * torch.randn_like(values)).sum().backward()
-    return fisher
 
 
 def choose_bits(
@@ -84,7 +117,7 @@ def choose_bits(
     schemes: Mapping[str, Scheme],
     batches: list[Inputs],
     bits: float,
-    has_input_scale: bool,
+    method: str,
     device: torch.device,
 ) -> dict[str, int]:
     """Widths for the layers of `schemes`, within `bits` in all. Layers that share an input share a width, as
@@ -94,17 +127,21 @@ def choose_bits(
     experts = {layer for stack in stacks for layer in stack}
     others = input_groups(lambda: predict(stand_in, batches[0], device), [m for m in names if m not in experts])
     groups = [[names[layer] for layer in group] for group in (*others, *stacks)]
-    fisher = _fisher(stand_in, schemes, batches, device)
-    losses = {}
-    for name in fisher:
+    curvatures = {name: _Curvature(scheme.group_size, method in _COMPENSATING) for name, scheme in schemes.items()}
+    _measure(stand_in, curvatures, batches, device)
+    has_input_scale, losses = method in WITH_INPUT_SCALE, {}
+    for name in (name for name, curvature in curvatures.items() if isinstance(curvature.fisher, Tensor)):
         weight, scheme = matrix(model.get_submodule(name)).to(device), replace(schemes[name], bits=_MEASURED_BITS)
         error = sum_groups((rtn(weight, scheme).dequantize() - weight).square_(), scheme.group_size)
-        losses[name] = (fisher[name] * error).nan_to_num(0.0, 0.0, 0.0).sum().item() / scheme.group_size
+        losses[name] = curvatures[name].loss(error / scheme.group_size)
     unreached = sum(losses.values()) / max(len(losses), 1)
 
     def option(group: list[str], width: int) -> Option:
         size = sum(_size(model.get_submodule(n), replace(schemes[n], bits=width), has_input_scale) for n in group)
-        return Option(size, sum(losses.get(name, unreached) for name in group) / (2**width - 1) ** 2)
+        loss = sum(losses.get(name, unreached) for name in group)
+        if method in _COMPENSATING:  # that estimate is rough, so it is taken halfway to the same for every weight
+            loss = math.sqrt(max(loss, 0) * sum(math.prod(matrix_shape(model.get_submodule(n))) for n in group))
+        return Option(size, loss / (2**width - 1) ** 2)
 
     widths = allocate([{width: option(group, width) for width in range(2, 9)} for group in groups], bits)
     return {name: width for group, width in zip(groups, widths, strict=True) for name in group}

@@ -22,12 +22,13 @@ class Factor(NamedTuple):
     upper: Tensor  # U, with U'U the inverse of the damped Hessian in that order
 
 
-def factorise(hessian: Tensor) -> Factor:
+def factorise(hessian: Tensor, size: Tensor | None = None) -> Factor:
     """Damping rises until the Hessian has a Cholesky factor. It also gives dead inputs a weight.
 
     These matrices are the peak of a calibration's memory, so the result takes the place of `hessian`.
+    Damping is relative to `size`, which is the mean of the diagonal unless this is a part of a larger Hessian.
     """
-    count, size = len(hessian), hessian.diagonal().mean()
+    count, size = len(hessian), hessian.diagonal().mean() if size is None else size
     rising = hessian.diagonal().argsort(stable=True)
     slabs = list(row_slabs(count, count, 1 << 22))
     lower = torch.empty_like(hessian).mT  # LAPACK's layout, in which it makes no copy
