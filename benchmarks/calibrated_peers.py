@@ -22,6 +22,7 @@ def llm_compressor(model, ids, args):
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins activations, which fails with no accelerator
     weights = {"num_bits": args.bits, "type": "int", "symmetric": False, "strategy": "group", "group_size": GROUP_SIZE}
     scheme = {"config_groups": {"all": {"targets": ["Linear"], "weights": weights}}, "ignore": ["lm_head"]}
     recipe = [GPTQModifier(**scheme)] if args.peer.endswith("gptq") else [AWQModifier(), QuantizationModifier(**scheme)]
