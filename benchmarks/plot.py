@@ -14,8 +14,9 @@ for name, stored_bits, kl in ROW.findall((DOCS / "benchmarks.md").read_text("utf
     series[name].append((float(stored_bits), float(kl)))
 
 figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
-for name, points in sorted(series.items(), key=lambda item: -max(item[1])[1]):
-    style = {"marker": "o"} if name.startswith("`") else {"marker": "x", "linestyle": "--", "markeredgewidth": 2}
+for number, (name, points) in enumerate(sorted(series.items(), key=lambda item: -max(item[1])[1])):
+    marker = "os"[number // 10]  # there are ten colours
+    style = {"marker": marker} if name.startswith("`") else {"marker": "x", "linestyle": "--", "markeredgewidth": 2}
     axes.plot(*zip(*sorted(points), strict=True), label=name.replace("`", ""), **style)
 axes.set(xlabel="Stored bits for each weight", ylabel="KL from the dense model (nats)", yscale="log")
 axes.set_title("SmolLM2-135M-Instruct on WikiText-2; lower is better")
