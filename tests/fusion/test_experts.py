@@ -41,12 +41,13 @@ def _parts(model):
 )
 def test_a_block_and_its_experts_are_fused_and_agree(pair, method, changes):
     fused, plain = pair(method=method, **changes)
-    assert _parts(fused) == {"block", "experts"}
+    can_fuse = hasattr(_holder(fused), "_is_expert_parallel")  # before that flag, transformers always clamps the index
+    assert _parts(fused) == {"block", "experts" if can_fuse else "experts not fused: it uses clamp"}
     for ids in (PADDED, PADDED[:1]):
         with native_calls() as calls, mock.patch.object(experts, "mixture", wraps=experts.mixture) as mixture:
             assert_close(generate(fused, ids), generate(plain, ids))
         assert calls["residual"] == 2 * 6
-        assert mixture.call_count >= 2 * 5
+        assert (mixture.call_count >= 2 * 5) == can_fuse
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("gpt_oss", {}), ("granitemoe", {"intermediate_size": 70})])

@@ -55,4 +55,4 @@ def _summary(tensor: Tensor) -> Hashable:
     values = tensor.float()
     if not (sums := values @ weights).isfinite().all():  # as with a mask
         sums = values
-    return tensor.shape, hashlib.sha256(sums.contiguous().numpy()).digest()
+    return tensor.shape, hashlib.sha256(sums.contiguous().numpy().tobytes()).digest()
