@@ -40,6 +40,19 @@ def test_data_beats_rounding(spiky, method, most, options):
     assert error(calibrate(spiky, method, bits=3, **options), spiky) < most * plain
 
 
+def test_gptq_does_not_fit_its_samples_at_the_cost_of_other_text(spiky, monkeypatch):
+    other = torch.randint(40, 123, (16, 48))  # tokens that no sample has
+
+    @torch.no_grad()
+    def error_on_other_text():
+        return relative_error(calibrate(spiky, "gptq")(other).logits, load(spiky)(other).logits)
+
+    found = error_on_other_text()
+    for name in ("_OWN_NOISE", "_MEAN_NOISE"):
+        monkeypatch.setattr(f"hf_quant_plugin.calibration.gptq.{name}", 0)
+    assert found < 0.9 * error_on_other_text()
+
+
 @each_method
 def test_results_have_whole_zero_points_and_no_input_scale(spiky, method):
     weights = [

@@ -40,7 +40,7 @@ def test_it_corrects_the_error_in_its_inputs():
         )
         for drift in (weight @ (x0 - x).T @ x, None)
     )
-    assert aimed < 0.55 * plain
+    assert aimed < 0.35 * plain
 
 
 def test_a_large_factor_inverts_the_damped_hessian():

@@ -27,6 +27,9 @@ _HESSIAN_BYTES = 500_000_000
 _LARGE_BYTES = 32 << 20
 # For each input of a layer: the tokens that are enough, and the uncorrelated ones imagined beside fewer.
 _ENOUGH_TOKENS, _PRIOR = 4, 0.1
+# Other text has other correlations, and wakes inputs that the samples left quiet. So each input is given noise
+# of its own, with these shares of its own energy and of the mean.
+_OWN_NOISE, _MEAN_NOISE = 0.15, 0.03
 
 
 class _Seen(Exception):
@@ -117,10 +120,11 @@ def _solve(visit: Visit, statistics: _Statistics) -> Iterator[tuple[nn.Module, R
     if not statistics.hessian.tokens:
         return
     layers, drifts, hessian = statistics.layers, statistics.drifts(), statistics.hessian.matrix()
-    if statistics.hessian.tokens < _ENOUGH_TOKENS * len(hessian):
-        # An expert may well see fewer tokens than it has inputs, and would fit those at the cost of all others.
-        diagonal = hessian.diagonal()
-        diagonal += (diagonal + diagonal.mean()) * (_PRIOR * len(hessian) / statistics.hessian.tokens)
+    # An expert may well see fewer tokens than it has inputs, and would fit those at the cost of all others.
+    tokens_each = statistics.hessian.tokens / len(hessian)
+    prior = _PRIOR / tokens_each if tokens_each < _ENOUGH_TOKENS else 0
+    diagonal = hessian.diagonal()
+    diagonal += (_OWN_NOISE + prior) * diagonal + (_MEAN_NOISE + prior) * diagonal.mean()
     del statistics
     if hessian.is_cpu and hessian.nbytes > _LARGE_BYTES:
         trim_heap()

@@ -14,7 +14,7 @@ _DAMPING = 0.01
 _COLUMNS_AT_ONCE = 128
 # How far to move towards the weight that best maps the quantized model's inputs to the dense model's
 # outputs. All the way would fit the noise in the samples.
-_CORRECTION = 0.5
+_CORRECTION = 0.75
 
 
 class Factor(NamedTuple):
