@@ -6,10 +6,18 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("src/hf_quant_plugin/kernels/csrc")
+SOURCES = Path("hf_quant_plugin/kernels/csrc")
 
 
-class Optimised(build_ext):
+class BuildKernel(build_ext):
+    def run(self) -> None:
+        super().run()
+        # Python started in a clone imports the clone's package, not the installed one, so that needs the kernel too.
+        if not self.inplace:
+            self.inplace = True
+            self.copy_extensions_to_source()
+            self.inplace = False
+
     def build_extension(self, ext: Extension) -> None:
         if self.compiler.compiler_type == "msvc":
             ext.extra_compile_args = ["/O2", "/std:c11"]
@@ -31,4 +39,4 @@ kernel = Extension(
     optional=os.environ.get("CIBUILDWHEEL") != "1",
 )
 
-setup(ext_modules=[kernel], cmdclass={"build_ext": Optimised}, options={"bdist_wheel": {"py_limited_api": "cp310"}})
+setup(ext_modules=[kernel], cmdclass={"build_ext": BuildKernel}, options={"bdist_wheel": {"py_limited_api": "cp310"}})

@@ -18,7 +18,7 @@ from hf_quant_plugin.kernels import cpu
 pytestmark = pytest.mark.toolchain
 
 HERE = Path(__file__).parent
-PACKAGE = HERE.parents[1] / "src" / "hf_quant_plugin"
+PACKAGE = HERE.parents[1] / "hf_quant_plugin"
 SOURCES = PACKAGE / "kernels" / "csrc"
 CORE = [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
 STRICT = ["-std=c11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
