@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("hf_quant_plugin/kernels/csrc")
+SOURCES = Path("hf_quant_plugin/kernels/cpu/csrc")
 
 
 class BuildKernel(build_ext):
@@ -29,7 +29,7 @@ class BuildKernel(build_ext):
 
 
 kernel = Extension(
-    "hf_quant_plugin.kernels._cpu",
+    "hf_quant_plugin.kernels.cpu._cpu",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
     libraries=[] if os.name == "nt" else ["m"],

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM, StaticCache
 
 from hf_quant_plugin import QuantConfig
-from hf_quant_plugin.kernels import gpu, ops
+from hf_quant_plugin.kernels import ops
 from hf_quant_plugin.kernels.resident import Resident
+from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton import variants
-from hf_quant_plugin.packing import packed_words
-from hf_quant_plugin.weight import QuantWeight
+from hf_quant_plugin.tensor.packing import packed_words
+from hf_quant_plugin.tensor.weight import QuantWeight
 
 DEVICE, DTYPE, GROUP = "cuda", torch.bfloat16, 64
 SIZES = {

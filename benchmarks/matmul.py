@@ -8,8 +8,8 @@ from measure import best_times, header, machine, row
 
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.resident import Resident
-from hf_quant_plugin.packing import packed_words
-from hf_quant_plugin.weight import QuantWeight
+from hf_quant_plugin.tensor.packing import packed_words
+from hf_quant_plugin.tensor.weight import QuantWeight
 
 BLOCK = [(2048, 2048)] * 4 + [(8192, 2048)] * 2 + [(2048, 8192)]
 

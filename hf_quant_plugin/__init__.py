@@ -3,11 +3,11 @@
 The names below are the public interface. Everything else is private.
 """
 
-from . import importing as _importing  # noqa: F401
-from . import quantizer as _quantizer  # noqa: F401
 from .config import QuantConfig
-from .evaluation import evaluate
-from .exporting import export
-from .reporting import report
+from .exports.exporting import export
+from .integration import importing as _importing  # noqa: F401
+from .integration import quantizer as _quantizer  # noqa: F401
+from .reports.evaluation import evaluate
+from .reports.reporting import report
 
 __all__ = ["QuantConfig", "evaluate", "export", "report"]

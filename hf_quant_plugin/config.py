@@ -12,7 +12,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .methods import BEST_DATA_FREE, BEST_ONE_PASS, CALIBRATED, DATA_FREE
-from .weight import Scheme
+from .tensor.weight import Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
 FORMAT_VERSION = 1

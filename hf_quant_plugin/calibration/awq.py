@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..formats.awq_results import AwqResults, Scaling
 from ..methods import rtn
 from ..methods.awq import clipped, search_clip, search_scale
 from ..nn.convert import LINEAR_KINDS, matrix_shape
 from ..structure.blocks import input_groups
 from ..structure.folds import Fold, FoldFinder
-from ..weight import Scheme
+from ..tensor.weight import Scheme
 from .awq_experts import fellow_readers, folds_by_expert, stacks_in_order
+from .awq_results import AwqResults, Scaling
 from .experts import SplitExperts
 from .replay import Stream
 from .visit import Hessian, Visit, install, matrix

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
+from ..data.samples import Inputs
 from ..kernels import ops
 from ..kernels.resident import Resident
 from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer, multiplying_with
 from ..structure.nested import leaves, map_leaves
-from ..weight import per_input, sum_groups
+from ..tensor.weight import per_input, sum_groups
 from . import ranks
-from .data import Inputs
 from .placement import for_compute
 from .store import Store, Stored
 from .tuning import descend, split

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.layer import QuantLayer
-from ..weight import TENSOR_NAMES
+from ..tensor.weight import TENSOR_NAMES
 
 
 def compute_device() -> torch.device:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..data.samples import Inputs
 from ..structure.nested import agree, leaves, map_leaves
-from .data import Inputs
 from .placement import for_compute, on_device
 from .store import Store, Stored
 

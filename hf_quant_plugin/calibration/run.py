@@ -12,8 +12,7 @@ from torch import nn
 from transformers.utils.logging import tqdm
 
 from ..config import QuantConfig, has_fixed_bits
-from ..formats import awq_results
-from ..formats.awq_results import AwqResults
+from ..data.samples import Inputs, into_batches, read_samples
 from ..log import warn_once
 from ..methods import DATA_FREE, WITH_INPUT_SCALE
 from ..methods.rewrite import rescaled, uniform_factor
@@ -24,9 +23,9 @@ from ..structure.blocks import candidate_blocks
 from ..structure.nested import leaves
 from ..structure.roles import context_length, sharing_a_weight, vocabulary_layers
 from ..structure.stacks import Layout
-from ..weight import Scheme
-from . import awq, experts, ranks, sensitivity
-from .data import Inputs, into_batches, read_samples
+from ..tensor.weight import Scheme
+from . import awq, awq_results, experts, ranks, sensitivity
+from .awq_results import AwqResults
 from .distillation import distil, teacher_targets
 from .gptq import gptq_block
 from .placement import compute_device, on_device

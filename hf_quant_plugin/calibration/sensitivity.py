@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
+from ..data.samples import Inputs
 from ..methods import WITH_INPUT_SCALE, rtn
 from ..methods.allocation import Option, allocate
 from ..methods.gptq import factorise
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
-from ..weight import Scheme, blank_weight, sum_groups
-from .data import Inputs
+from ..tensor.weight import Scheme, blank_weight, sum_groups
 from .distillation import predict
 from .experts import SplitExperts
 from .visit import as_rows, matrix

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers import GenerationConfig
 
+from ..data.samples import Inputs
 from ..methods import rtn
 from ..nn.convert import can_pack, matrix_shape
-from ..weight import Scheme
-from .data import Inputs
+from ..tensor.weight import Scheme
 from .visit import install, matrix
 
 _CACHE_BYTES = 1_000_000_000

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..kernels import ops
 from ..nn.convert import is_transposed, quantize_layer
 from ..structure.blocks import watching_inputs
-from ..weight import QuantWeight, Scheme
+from ..tensor.weight import QuantWeight, Scheme
 from . import ranks
 from .memo import Memo
 from .replay import Replay, Step, Stream

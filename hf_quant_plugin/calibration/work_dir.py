@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from ..weight import KERNEL_TENSORS, QuantWeight
+from ..tensor.weight import KERNEL_TENSORS, QuantWeight
 from . import ranks
 
 _VERSION = 1

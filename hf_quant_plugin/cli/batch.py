@@ -13,9 +13,10 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from .. import card, exporting
 from ..config import QuantConfig, resolved
-from ..layer_table import megabytes
+from ..exports import exporting
+from ..reports import card
+from ..reports.layer_table import megabytes
 from . import checkpoint, data, record
 from .console import Result, explain, say
 from .hub import MAIN, Repository

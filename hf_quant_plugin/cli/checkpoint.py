@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..formats import foreign
-from ..layer_table import LayerReport, Report
+from ..reports.layer_table import LayerReport, Report
 
 _ONNX_FILE = "model.onnx"
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..evaluation import error_by_block, evaluate, token_ids
-from ..layer_table import aligned
-from ..reporting import report
+from ..reports.evaluation import error_by_block, evaluate, token_ids
+from ..reports.layer_table import aligned
+from ..reports.reporting import report
 from . import data, plots, record
 from .console import Result, say
 from .source import Loader, Source

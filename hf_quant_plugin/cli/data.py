@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..calibration.data import STREAM_FACTOR, text_column
-from ..calibration.files import read_records
+from ..data.files import read_records
+from ..data.samples import STREAM_FACTOR, text_column
 
 _TEXT_RECORDS = 5_000
 _FILE_NAME = re.compile(r"^[./~\\]|^\w:[\\/]|/.*/|\.(txt|jsonl?|[ct]sv|parquet|md|gz)$", re.IGNORECASE)

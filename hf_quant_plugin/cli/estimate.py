@@ -12,13 +12,13 @@ from ..calibration.placement import compute_device
 from ..calibration.sensitivity import MEASURED_TOKENS
 from ..compat.loader import tied_names
 from ..config import QuantConfig
+from ..integration.plan import check_plan, find_sites, plan, plan_stacks
 from ..methods import DATA_FREE, WITH_INPUT_SCALE
 from ..methods.search import searched
 from ..nn.convert import matrix_shape
-from ..plan import check_plan, find_sites, plan, plan_stacks
 from ..structure.roles import context_length
 from ..structure.stacks import find_stacks
-from ..weight import QuantWeight, Scheme, blank_weight
+from ..tensor.weight import QuantWeight, Scheme, blank_weight
 
 # Fitted to timings of Llama blocks on a CPU. Each stage's cost for one token, in dense forward passes:
 _CALIBRATION_PASSES = {"awq": 2.0, "gptq": 4.5, "tuned": 4.5}

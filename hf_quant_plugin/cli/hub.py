@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from .. import card
+from ..integration.instructions import for_repository
 from . import record
 from .console import say
 from .record import Record
@@ -61,7 +61,7 @@ class Repository:
         # Only what was made goes up, not what has been put in the folder since.
         sources: dict[str, Any] = {name: folder / name for name in (*made["files"], record.NAME)}
         revision = None if branch == MAIN else branch
-        sources["README.md"] = card.for_repository(folder / "README.md", made["loader"], self.name, revision).encode()
+        sources["README.md"] = for_repository(folder / "README.md", made["loader"], self.name, revision).encode()
         additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
 
         def commit() -> None:

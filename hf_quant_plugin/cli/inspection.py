@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..layer_table import megabytes
+from ..reports.layer_table import megabytes
 from . import checkpoint, plots, record
 from .console import Result
 

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import card, exporting
 from ..calibration.work_dir import digest
 from ..config import QuantConfig, needs_data, resolved
-from ..evaluation import token_ids
-from ..formats.onnx import check_exportable
-from ..weight import Scheme, blank_weight
+from ..exports import exporting
+from ..exports.onnx import check_exportable
+from ..integration.instructions import loader_of
+from ..reports import card
+from ..reports.evaluation import token_ids
+from ..tensor.weight import Scheme, blank_weight
 from . import checkpoint, data, estimate, record
 from .comparison import measure
 from .console import say
@@ -63,7 +65,7 @@ class Job:
                 exporting.export(model, folder, format=self.format)
             self.source.copy_companions(folder, self._tokenizer_source)
             result = Source(str(folder), self.source.loader)
-            loader = card.loader_of(model, result.format)
+            loader = loader_of(model, result.format)
             if result.format != "onnx":  # that export has already been compared with ONNX Runtime's output
                 expected = _fingerprint(model)
                 del model

@@ -7,7 +7,7 @@ from math import nan, prod
 from pathlib import Path
 from typing import Any
 
-from ..layer_table import BLOCK_NUMBER, LayerReport, Report
+from ..reports.layer_table import BLOCK_NUMBER, LayerReport, Report
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_LABELLED_BLOCKS = 48

@@ -14,13 +14,13 @@ import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from ..checks import check_limits
 from ..compat.loader import is_custom_code
-from ..compat.registration import remove_notice
-from ..compat.tokenizer import load_tokenizer
 from ..config import QuantConfig
+from ..data.tokenizer import load_tokenizer
 from ..formats.foreign import read_settings
-from ..plan import EVERYTHING
+from ..integration.checks import check_limits
+from ..integration.plan import EVERYTHING
+from ..integration.registration import remove_notice
 from ..structure.roles import context_length
 from . import record
 from .checkpoint import stored_format, weight_files

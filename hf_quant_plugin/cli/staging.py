@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..exporting import nearest_existing
+from ..exports.exporting import nearest_existing
 from . import record
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..layer_table import aligned
-from ..reporting import report
+from ..reports.layer_table import aligned
+from ..reports.reporting import report
 from .console import Result, say
 from .source import Loader, Source
 

@@ -1,1 +1,1 @@
-"""What differs between transformers releases, and what older model code expects of them."""
+"""What differs between transformers releases."""

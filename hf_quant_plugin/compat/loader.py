@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..structure.stacks import packed_name, possible_stacks
-from ..weight import TENSOR_NAMES
+from ..tensor.weight import TENSOR_NAMES
 from .call import current_call
 
 # transformers 5 loads through "conversions": renamings, and ops that split or merge tensors.
@@ -49,41 +48,6 @@ def current_request(files: list[str] | None) -> Request:
         call.get("offload_folder"),
         {name: call[name] for name in _HUB_OPTIONS if call.get(name)},
     )
-
-
-def by_model_name(model: Any, index: Mapping[str, Tensor], key_mapping: Any) -> dict[str, Tensor | None]:
-    """A checkpoint's tensors under the names that the loader will give them. The value is None where it
-    will split or merge them first, as the shape in the file then says nothing."""
-    names = set(model.state_dict())
-    names |= {f"{packed_name(name)}.{each}" for name in possible_stacks(model) for each in ("weight", "layout")}
-    names |= {name[: -len("weight")] + packed for name in names if name.endswith(".weight") for packed in TENSOR_NAMES}
-    if not HAS_CONVERSIONS:
-        prefix = model.base_model_prefix
-        in_file = bool(prefix) and any(key.startswith(prefix) for key in index)
-        in_model = bool(prefix) and hasattr(model, prefix)
-        renamed = model._get_key_renaming_mapping(
-            list(index), key_mapping, in_file and not in_model, in_model and not in_file
-        )
-        return {name: index[key] for key, name in renamed.items() if name in names}
-
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    conversions = get_model_conversion_mapping(model, key_mapping)
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    targets = {source: each.target_patterns for each in converters for source in each.source_patterns}
-    known = dict.fromkeys(names, True)
-    found: dict[str, Tensor | None] = {}
-    for key, tensor in index.items():
-        name, source = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
-        if name not in known and key in known:
-            name, source = key, None
-        if source is None:
-            found[name] = tensor
-        else:
-            found.update(dict.fromkeys(name.replace(targets[source][0], target) for target in targets[source]))
-    return {name: tensor for name, tensor in found.items() if name in names}
 
 
 def tied_names(model: Any) -> dict[str, list[str]]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..packing import unpack
-from ..weight import QuantWeight, Scheme
+from ..tensor.packing import unpack
+from ..tensor.weight import QuantWeight, Scheme
 from . import exchange
 from .exchange import Contents, Kind, Shapes, Unfit
 from .foreign import Foreign

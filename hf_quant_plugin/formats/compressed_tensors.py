@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..packing import pack, packed_words, unpack
-from ..weight import QuantWeight, Scheme
+from ..tensor.packing import pack, packed_words, unpack
+from ..tensor.weight import QuantWeight, Scheme
 from . import exchange
 from .exchange import Contents, Kind, Shapes
 from .foreign import Foreign, Rounding

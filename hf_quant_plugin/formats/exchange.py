@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..packing import pack, packed_words
-from ..weight import KERNEL_TENSORS, QuantWeight, Scheme, all_finite, row_slabs
+from ..tensor.packing import pack, packed_words
+from ..tensor.weight import KERNEL_TENSORS, QuantWeight, Scheme, all_finite, row_slabs
 from .foreign import Foreign, Rounding
 
 _SLAB_ELEMENTS = 1 << 22

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..log import warn_once
-from ..packing import pack, unpack
-from ..weight import QuantWeight, Scheme, in_input_order
+from ..tensor.packing import pack, unpack
+from ..tensor.weight import QuantWeight, Scheme, in_input_order
 from . import exchange, vllm
 from .exchange import Contents, Kind, Shapes, Unfit
 from .foreign import Foreign

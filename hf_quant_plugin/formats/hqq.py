@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..weight import QuantWeight, Scheme
+from ..tensor.weight import QuantWeight, Scheme
 from . import exchange
 from .exchange import Contents, Kind, Unfit
 from .foreign import Foreign, Rounding

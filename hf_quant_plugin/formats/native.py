@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from ..structure.stacks import Layout
-from ..weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
+from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
 
 
 def read_index(files: Sequence[str]) -> dict[str, Tensor]:

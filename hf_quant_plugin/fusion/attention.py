@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from .calls import Call, Slots, Template
 from .norm import Norm
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from ..structure.nested import agree
 from .attention import DECLINED, Attention, BoundAttention
 from .calls import Call, Slots, Template, Unverified, template

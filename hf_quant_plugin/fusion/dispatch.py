@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from ..log import warn_once
 from . import head
 from .attention import DECLINED

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from ..kernels.experts import MOST_UNSORTED, mixture
 from ..nn.experts import QuantExperts
 from ..nn.stack_view import StackView

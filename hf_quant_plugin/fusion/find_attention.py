@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..kernels.fused import ROTARY_STYLES
+from ..kernels.cpu.fused import ROTARY_STYLES
 from ..structure.nested import agree, map_leaves
 from .attention import Attention, Rotary, Scores, attend
 from .calls import Call, Slots, Template, Unverified, template

@@ -5,8 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from ..kernels import cpu, fused
-from ..weight import row_slabs
+from ..kernels import cpu
+from ..kernels.cpu import fused
+from ..tensor.weight import row_slabs
 
 _MOST_NATIVE_ROWS = 16
 _SLAB_ELEMENTS = 1 << 21

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from ..nn.experts import QuantExperts
 from .calls import Call, Unverified
 from .guard import Guard

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..kernels import fused, ops
+from ..kernels import ops
+from ..kernels.cpu import fused
 from ..structure.nested import agree
 from .calls import Call, Slots, Unverified
 from .probe import BATCH, Conditions, Probe, is_linear

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from ..kernels import fused
+from ..kernels.cpu import fused
 from ..structure.nested import agree
 from .calls import Call, Unverified
 from .probe import BATCH, Conditions, Probe

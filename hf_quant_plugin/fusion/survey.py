@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.legacy_cache import takes_old_cache
+from ..compat.caches import takes_old_cache
 from ..nn.convert import LINEAR_KINDS
 from ..nn.experts import QuantExperts
 from .probe import Stub, copy_module, is_small, linear_stub

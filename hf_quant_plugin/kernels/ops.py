@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..log import warn_once
-from ..weight import QuantWeight
-from . import cpu, gpu, reference
+from ..tensor.weight import QuantWeight
+from . import cpu, reference
 from .resident import Resident
+from .triton import backend as gpu
 
 _WEIGHT = (
     "Tensor qweight, Tensor scale, Tensor? zero_point, Tensor? input_scale, "

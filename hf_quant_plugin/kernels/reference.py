@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..weight import QuantWeight, row_slabs
+from ..tensor.weight import QuantWeight, row_slabs
 from .resident import Resident, as_bytes, as_floats
 
 # The most dense values that exist at once.

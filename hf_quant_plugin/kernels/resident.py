@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..weight import KERNEL_TENSORS
+from ..tensor.weight import KERNEL_TENSORS
 
 
 class Resident(NamedTuple):

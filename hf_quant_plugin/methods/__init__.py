@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..weight import QuantWeight, Scheme
+from ..tensor.weight import QuantWeight, Scheme
 from .hqq import hqq
 from .rtn import rtn
 from .sinq import sinq

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..weight import Scheme, in_groups
+from ..tensor.weight import Scheme, in_groups
 from .grid import nearest_codes
 from .rtn import full_range
 

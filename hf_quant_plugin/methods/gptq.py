@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..weight import Scheme, row_slabs
+from ..tensor.weight import Scheme, row_slabs
 from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
 from .search import search_range
 

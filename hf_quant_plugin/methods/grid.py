@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..packing import pack, packed_words
-from ..weight import QuantWeight, Scheme, row_slabs
+from ..tensor.packing import pack, packed_words
+from ..tensor.weight import QuantWeight, Scheme, row_slabs
 
 # On a CPU the temporaries of one slab stay in cache. Other devices want few, large launches.
 _CPU_SLAB, _DEVICE_SLAB = 1 << 19, 1 << 24

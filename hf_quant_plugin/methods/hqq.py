@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..weight import QuantWeight, Scheme
+from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero
 from .rtn import full_range
 

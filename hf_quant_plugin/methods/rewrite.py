@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..packing import pack
-from ..weight import QuantWeight, all_finite, in_groups, sum_groups
+from ..tensor.packing import pack
+from ..tensor.weight import QuantWeight, all_finite, in_groups, sum_groups
 from .grid import Grid, fit_grid, reciprocal, round_to_grid
 from .search import search_range
 

@@ -7,7 +7,7 @@ spends precision where it matters.
 import torch
 from torch import Tensor
 
-from ..weight import QuantWeight, Scheme
+from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, float_slabs, reciprocal, round_to_grid
 from .search import search_range, standing_out
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..weight import per_input
+from ..tensor.weight import per_input
 from .grid import Grid, Rounding
 
 

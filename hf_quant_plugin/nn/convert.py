@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..weight import TENSOR_NAMES, QuantWeight
+from ..tensor.weight import TENSOR_NAMES, QuantWeight
 from .experts import restore_stacks
 from .layer import ANCHOR, QuantLayer, QuantState
 

@@ -12,7 +12,7 @@ from ..compat.experts import use_batched_products, use_own_products
 from ..kernels import ops
 from ..kernels.experts import expert_linear, one_expert
 from ..structure.stacks import Layout, packed_name
-from ..weight import QuantWeight, in_input_order
+from ..tensor.weight import QuantWeight, in_input_order
 from .layer import QuantLayer, QuantState
 from .stack_view import StackView
 

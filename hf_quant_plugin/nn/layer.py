@@ -13,7 +13,7 @@ from ..kernels import ops, reference
 from ..kernels.resident import Resident
 from ..log import warn_once
 from ..methods.rewrite import rescaled, rewritten, uniform_factor
-from ..weight import TENSOR_NAMES, QuantWeight, Scheme, in_input_order, in_stored_order
+from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, in_input_order, in_stored_order
 from .lazy_weight import LazyWeight, model_is_running
 from .shards import is_sharded, sharded_like, whole
 

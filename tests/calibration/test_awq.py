@@ -8,7 +8,7 @@ from support.calibrating import calibrate, same_tensors, unseen_logits, with_out
 from support.models import load, quantize, read_config, relative_error
 
 from hf_quant_plugin import report
-from hf_quant_plugin.formats import awq_results
+from hf_quant_plugin.calibration import awq_results
 
 ATTENTION = {"self_attn.q_proj": "input_layernorm", "self_attn.o_proj": "self_attn.v_proj"}
 GATED = {"mlp.down_proj": "mlp.up_proj"}

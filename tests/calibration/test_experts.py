@@ -4,8 +4,8 @@ from support.calibrating import SAMPLES, calibrate, same_tensors, unseen_logits,
 from support.models import edited_copy, load, quantize, relative_error
 
 from hf_quant_plugin import report
+from hf_quant_plugin.calibration import awq_results
 from hf_quant_plugin.calibration.run import Calibration
-from hf_quant_plugin.formats import awq_results
 from hf_quant_plugin.nn.experts import QuantExperts, stack_views
 
 

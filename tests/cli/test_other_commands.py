@@ -12,8 +12,9 @@ from support.commands import as_json, refusal, run
 from support.models import load, logits, quantize, relative_error, run_python
 from transformers import AutoTokenizer
 
-from hf_quant_plugin import QuantConfig, evaluate, exporting, report
+from hf_quant_plugin import QuantConfig, evaluate, report
 from hf_quant_plugin.cli import app, timing
+from hf_quant_plugin.exports import exporting
 
 CHECKPOINTS = Path(__file__).parents[3] / "shared" / "data" / "checkpoints"
 TEXT = "A line of text, and then\nanother, which is longer than the first.\n" * 4

@@ -18,10 +18,11 @@ from support.models import edited_copy, load, logits, quantize, read_config
 from support.remote_model import modeling_decay
 from transformers import AutoConfig, AutoModelForImageClassification, PreTrainedModel
 
-from hf_quant_plugin import QuantConfig, card, evaluate
+from hf_quant_plugin import QuantConfig, evaluate
 from hf_quant_plugin.calibration import run as calibration
 from hf_quant_plugin.cli import app, job
 from hf_quant_plugin.cli.staging import Stage
+from hf_quant_plugin.reports import card
 
 QUICK = ("--method", "rtn", "--eval-windows", 0)
 FEW_SAMPLES = ("--calibration-samples", 4, "--calibration-length", 32, "--eval-windows", 0)

@@ -16,7 +16,7 @@ from support.models import IDS, load, logits, quantize, relative_error
 
 from hf_quant_plugin import QuantConfig
 from hf_quant_plugin.calibration import ranks, replay
-from hf_quant_plugin.compat.distributed import CAN_DEFER
+from hf_quant_plugin.integration.distributed import CAN_DEFER
 from hf_quant_plugin.nn.layer import QuantLayer
 from hf_quant_plugin.nn.shards import is_sharded, whole
 

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from support.models import KINDS, quantize
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hf_quant_plugin.integration.parallel import columns
 from hf_quant_plugin.methods import sinq
-from hf_quant_plugin.parallel import columns
-from hf_quant_plugin.weight import Scheme
+from hf_quant_plugin.tensor.weight import Scheme
 
 HERE = Path(__file__).parent
 ONE_OF_EACH = "ddp_trains,fsdp2_trains_as_one_process lora,one_process sinq,one_process gptq_dense"

@@ -88,7 +88,7 @@ for folder in folders:
 
 
 def test_the_checkpoint_of_format_1_still_loads():
-    folder = Path(__file__).parents[1] / "data" / "format-1"
+    folder = Path(__file__).parents[1] / "saved" / "format-1"
     model = load(folder, quantization_config=QuantConfig(int8_activations=False))
     expected = load_file(folder.with_suffix(".expected.safetensors"))
     with torch.no_grad():

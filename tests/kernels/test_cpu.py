@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from support.oracle import assert_product, decode, problems, random_weight
 
 from hf_quant_plugin.kernels import cpu
-from hf_quant_plugin.packing import pack
+from hf_quant_plugin.tensor.packing import pack
 
 each_isa = pytest.mark.parametrize("isa", range(len(cpu.ISAS)), ids=cpu.ISAS)
 

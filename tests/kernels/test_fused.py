@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from hf_quant_plugin.fusion.find_attention import rotate
-from hf_quant_plugin.kernels import cpu, fused
+from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.cpu import fused
 from hf_quant_plugin.methods import DATA_FREE
-from hf_quant_plugin.weight import Scheme
+from hf_quant_plugin.tensor.weight import Scheme
 
 DTYPES = st.sampled_from(fused.DTYPES)
 ISAS = st.sampled_from(range(len(cpu.ISAS)))

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.toolchain
 
 HERE = Path(__file__).parent
 PACKAGE = HERE.parents[1] / "hf_quant_plugin"
-SOURCES = PACKAGE / "kernels" / "csrc"
+SOURCES = PACKAGE / "kernels" / "cpu" / "csrc"
 CORE = [path for path in sorted(SOURCES.glob("*.c")) if path.name != "module.c"]
 STRICT = ["-std=c11", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}"]
 ARM = ["qemu-aarch64", "-cpu"]
@@ -98,7 +98,7 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
     compiler = ["gcc", "-O1", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     compiler += ["-isystem", sysconfig.get_path("include"), "-DHQ_NO_UNROLL"]
-    build(compiler, sorted(SOURCES.glob("*.c")), copy / "kernels" / "_cpu.abi3.so", ["-shared"])
+    build(compiler, sorted(SOURCES.glob("*.c")), copy / "kernels" / "cpu" / "_cpu.abi3.so", ["-shared"])
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.models import relative_error
 
 from hf_quant_plugin.methods import DATA_FREE, hqq, rtn, sinq
-from hf_quant_plugin.weight import Scheme
+from hf_quant_plugin.tensor.weight import Scheme
 
 each_method = pytest.mark.parametrize("method", DATA_FREE.values())
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from hf_quant_plugin.kernels import fused
+from hf_quant_plugin.kernels.cpu import fused
 
 PADDED = torch.tensor([[5, 17, 99, 3, 42, 8, 61], [0, 0, 0, 101, 4, 55, 9]])
 EXACT = {"method": "rtn", "int8_activations": False}

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime import interpreter
 
-from hf_quant_plugin.kernels import cpu, gpu
+from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton.binary import Binary
 
 CUDA = SimpleNamespace(

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from hf_quant_plugin.weight import QuantWeight
+from hf_quant_plugin.tensor.weight import QuantWeight
 
 
 def read_codes(qweight, bits, count):

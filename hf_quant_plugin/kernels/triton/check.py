@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...packing import pack
-from ...weight import QuantWeight
+from ...tensor.packing import pack
+from ...tensor.weight import QuantWeight
 from ..reference import ACTIVATIONS
 from .dense import Dense
 from .dot import Dot

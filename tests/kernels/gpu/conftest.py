@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_quant_plugin.kernels import gpu
+from hf_quant_plugin.kernels.triton import backend as gpu
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,7 +7,8 @@ import torch
 from support.on_gpu import assert_close, layer
 from support.oracle import random_weight
 
-from hf_quant_plugin.kernels import gpu, ops, reference
+from hf_quant_plugin.kernels import ops, reference
+from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton import variants
 
 HALF, BFLOAT = torch.float16, torch.bfloat16

@@ -4,7 +4,8 @@ import pytest
 import torch
 from support.on_gpu import assert_close, layer
 
-from hf_quant_plugin.kernels import gpu, ops
+from hf_quant_plugin.kernels import ops
+from hf_quant_plugin.kernels.triton import backend as gpu
 
 
 @pytest.fixture

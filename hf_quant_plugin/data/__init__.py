@@ -1,0 +1,1 @@
+"""Users' texts and chats, for calibration and evaluation alike."""

@@ -1,0 +1,1 @@
+"""`export`, and its writers of other tools' files."""

@@ -1,0 +1,79 @@
+"""A weight as ONNX Runtime's block-quantized operators take it, with no value changed.
+
+They take 2, 4 or 8 bits, in blocks of a power of two from 16, and are fast only with whole zero points.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...tensor.packing import pack
+from ...tensor.weight import QuantWeight, in_groups, row_slabs
+
+_MIN_BLOCK, _MAX_BLOCK = 16, 128  # activations are rounded to int8 by block, so long blocks lose accuracy
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`weight[:, inputs[j]]` is the sum over `j` of `((code - zero_point) * scale + offset)[:, j] * input_scale[j]`."""
+
+    qweight: Tensor  # uint8 [out, blocks, block_size * bits / 8]
+    scales: Tensor  # fp32 [out, blocks]
+    zero_points: Tensor | None  # uint8 [out, ceil(blocks * bits / 8)]; None is 2 ** (bits - 1)
+    offsets: Tensor | None  # fp32 [groups, out]: what rounding the zero points left over
+    inputs: Tensor  # int64 [columns]: the input that each column multiplies
+    input_scale: Tensor  # fp32 [columns]; 0 for a column that only fills a group
+    columns: Tensor  # int64 [in]: the column of each input
+    bits: int
+    block_size: int
+
+
+def check_fits(weight: QuantWeight, name: str) -> None:
+    if weight.shares_scales:
+        raise ValueError(
+            f"{name} has groups that run across outputs (HQQ's axis 0), and ONNX's MatMulNBits groups along the "
+            "inputs. Quantize the dense model with QuantConfig instead."
+        )
+
+
+def _bytes(codes: Tensor, bits: int) -> Tensor:
+    return pack(codes, bits).view(torch.uint8)[:, : -(-codes.shape[1] * bits // 8)]
+
+
+def to_blocks(weight: QuantWeight, gain: float = 1.0) -> Blocks:
+    bits = next(wide for wide in (2, 4, 8) if wide >= weight.bits)
+    span = -(-weight.group_size // _MIN_BLOCK) * _MIN_BLOCK  # columns for each group
+    block_size = math.gcd(span, _MAX_BLOCK)
+    scale, zero = weight.scale.float() * gain, weight.zero()
+    whole = zero.round().clamp(0, (1 << bits) - 1)
+    offsets = None if torch.equal(whole, zero) else ((whole - zero) * scale).T
+
+    stored = torch.arange(weight.in_features)
+    places = stored // weight.group_size * span + stored % weight.group_size
+    # The operators take a short last block, but the sums that meet the offsets need whole groups.
+    width = int(places[-1]) + 1 if offsets is None else scale.shape[1] * span
+    blocks = -(-width // block_size)
+    order = stored if weight.input_order is None else weight.input_order.long()
+
+    def by_block(values: Tensor) -> Tensor:
+        return values.repeat_interleave(span // block_size, 1)[:, :blocks]
+
+    qweight = torch.empty((weight.out_features, blocks * block_size * bits // 8), dtype=torch.uint8)
+    for slab in row_slabs(weight.out_features, blocks * block_size, 1 << 20):
+        codes = pad(in_groups(weight.rows(slab).codes(), weight.group_size), (0, span - weight.group_size))
+        qweight[slab] = _bytes(codes.flatten(1)[:, : blocks * block_size], bits)
+    input_scale = torch.ones(weight.in_features) if weight.input_scale is None else weight.input_scale
+    return Blocks(
+        qweight.unflatten(1, (blocks, -1)),
+        by_block(scale),
+        None if (whole == 1 << (bits - 1)).all() else _bytes(by_block(whole).byte(), bits),
+        offsets,
+        torch.zeros(width, dtype=torch.int64).index_copy(0, places, order),
+        torch.zeros(width).index_copy(0, places, input_scale),
+        places[order.argsort()],
+        bits,
+        block_size,
+    )

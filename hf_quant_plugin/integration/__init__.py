@@ -1,0 +1,1 @@
+"""Everything that plugs the package into transformers and PEFT."""

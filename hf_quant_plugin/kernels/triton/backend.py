@@ -1,0 +1,253 @@
+"""Runs the ops on the Triton kernels, with no host sync. Plain torch stands in for one that fails its check."""
+
+import atexit
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, cuda
+
+from ...log import warn_once
+from ...tensor.packing import packed_words
+from ...tensor.weight import row_slabs
+from .. import reference
+from ..resident import Resident
+from . import variants
+from .variants import Form, Layer, Variant, ceil_div
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_FLOATS = {2: torch.float16, 4: torch.float32}  # by size, since a layer holds them as bytes
+# The most dense values that exist at once. Smaller slabs would make torch's products less efficient.
+_SLAB_ELEMENTS = 1 << 26
+_NO_TRITON = "Triton is not installed"
+
+# By device and variant: the checked kernels, and why the others are not used.
+_kernels: dict[tuple[int, Variant], Any] = {}
+_failures: dict[tuple[int, Variant], str] = {}
+atexit.register(_kernels.clear)  # Triton cannot unload them once its own modules are gone
+
+# A layer's four sizes, then the `(bytes, dtype, device)` of each of its tensors. A call only gathers these, since
+# eager decoding waits for the host: what follows from them is cached.
+_Facts = tuple[Any, ...]
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda  # AMD's too
+
+
+def takes(w: Resident) -> bool:
+    return is_on_gpu(w.qweight) and not w.is_tiled and not w.shares_scales
+
+
+def kernel_name(device: int, w: Resident | None = None) -> str:
+    """What runs `w`, or any layer, as far as first uses have shown."""
+    if find_spec("triton") is None:
+        return f"torch ({_NO_TRITON})"
+    sizes = None if w is None else (w.in_features, w.bits, w.group_size)
+    failed = {
+        variant.kernel: why
+        for (index, variant), why in _failures.items()
+        if index == device and any(sizes in (None, form[:3]) for form in variant.forms)
+    }
+    return f"torch in place of triton {', '.join(failed)} ({next(iter(failed.values()))})" if failed else "triton"
+
+
+@cache
+def _processors(device: int) -> int:
+    return cuda.get_device_properties(device).multi_processor_count
+
+
+def _first_use(variant: Variant, device: torch.device, index: int) -> Any:
+    """The checked kernel, or None."""
+    if (index, variant) in _failures:
+        return None
+    if cuda.is_current_stream_capturing():
+        warn_once(
+            "a GPU kernel cannot be checked while a CUDA graph is captured, so this graph uses plain torch, which is "
+            "slow. Run the same shapes once before capturing."
+        )
+        return None
+    if find_spec("triton") is None:
+        why, remedy = _NO_TRITON, "Run: pip install 'hf_quant_plugin[gpu]'"
+    else:
+        try:
+            from .check import checked
+
+            _kernels[index, variant] = checked(variant, device, _processors(index))
+            return _kernels[index, variant]
+        except torch.OutOfMemoryError:
+            raise  # this says nothing about the kernel
+        except Exception as error:  # Triton raises many kinds, from its compiler, ptxas, gcc and the driver
+            why, remedy = _root_cause(error), "report(model) names the layers."
+    if not _failures:
+        warn_once(f"the {variant.kernel} GPU kernel cannot be used ({why}); using plain torch, which is slow. {remedy}")
+    _failures[index, variant] = why
+    return None
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]  # a compiler's error starts with the source
+    return f"{type(error).__name__}: {last_line[:200]}"
+
+
+def _kernel(variant: Variant, x: Tensor) -> Any:
+    index = x.get_device()
+    return _kernels.get((index, variant)) or _first_use(variant, x.device, index)
+
+
+@lru_cache(4096)
+def _form(facts: _Facts, device: int) -> Form:
+    """Checks the tensors against the sizes, since a kernel reads wherever those point."""
+    out, size, bits, group_size, *tensors = facts
+    if stray := next((each for each in tensors if each and each[2] != device), None):
+        found, needed = ("the CPU" if index < 0 else f"GPU {index}" for index in (device, stray[2]))
+        raise RuntimeError(f"The input is on {found}, and this layer is on {needed}. Move one of them.")
+    qweight, scale, zero_point, input_scale, bias = tensors
+    groups = out * ceil_div(size, group_size)
+
+    def dtype_of(name: str, tensor: Any, count: int, allowed: dict[int, torch.dtype]) -> torch.dtype:
+        dtype = allowed.get(tensor[0] / count)
+        if dtype is None or tensor[1] not in (dtype, torch.uint8):
+            raise ValueError(
+                f"{name} is {tensor[0]} bytes of {tensor[1]}; a {out} x {size} weight at {bits} bits in groups of "
+                f"{group_size} needs {count} values of {' or '.join(map(str, allowed.values()))}."
+            )
+        return dtype
+
+    dtype_of("qweight", qweight, out * packed_words(size, bits), {4: torch.int32})
+    if input_scale:
+        dtype_of("input_scale", input_scale, size, {4: torch.float32})
+    if bias:
+        dtype_of("bias", bias, out, {bias[1].itemsize: bias[1]})
+    zero_dtype = dtype_of("zero_point", zero_point, groups, {1: torch.uint8, **_FLOATS}) if zero_point else None
+    scale_dtype = dtype_of("scale", scale, groups, _FLOATS)
+    return Form(size, bits, group_size, scale_dtype, zero_dtype, bool(input_scale), bool(bias))
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _operand(w: Resident, bias: Tensor | None, dtype: torch.dtype) -> tuple[_Facts, Layer]:
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    facts: list[Any] = [w.out_features, w.in_features, w.bits, w.group_size]
+    values: list[Any] = []
+    for tensor in (w.qweight, w.scale, w.zero_point, w.input_scale, bias):
+        facts.append(None if tensor is None else (tensor.nbytes, tensor.dtype, tensor.get_device()))
+        values.append(values[0] if tensor is None else _aligned(tensor))
+    values += w.out_features, float(w.gain)
+    return tuple(facts), Layer(*values)
+
+
+def _suits(dtype: torch.dtype) -> bool:
+    if dtype not in _DTYPES:
+        warn_once(f"there is no GPU kernel for {dtype}; using plain torch, which is slow.")
+    return dtype in _DTYPES
+
+
+@lru_cache(4096)
+def _plan(
+    device: int, dtype: torch.dtype, shape: torch.Size, activation: str | None, *layers: _Facts
+) -> tuple[Variant | None, int, list[tuple[int, ...]]]:
+    """The variant, if one kernel does it all; the number of rows; and the shapes of the results."""
+    forms, heights = tuple(_form(facts, device) for facts in layers), tuple(facts[0] for facts in layers)
+    rows, variant = shape[:-1].numel(), None
+    if rows and dtype in _DTYPES:
+        variant = variants.for_products(dtype, forms, heights, rows, activation, _processors(device))
+    return variant, rows, [(*shape[:-1], height) for height in (heights[:1] if activation else heights)]
+
+
+def products(
+    x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor | None], activation: str | None = None
+) -> list[Tensor]:
+    """`x @ w.T + bias` for each weight. With an activation, one result from two: `activation(first) * second`."""
+    device, dtype, facts, layers = x.get_device(), x.dtype, [], []
+    for w, bias in zip(weights, biases, strict=True):
+        known, layer = _operand(w, bias, dtype)
+        facts.append(known)
+        layers.append(layer)
+    variant, rows, shapes = _plan(device, dtype, x.shape, activation, *facts)
+    if device != cuda.current_device():
+        with cuda.device(device):
+            return products(x, weights, biases, activation)
+    if variant and (kernel := _kernel(variant, x)):
+        ys = list(map(x.new_empty, shapes))
+        kernel(_aligned(x), layers, ys, rows)
+        return ys
+    linear = _dense_linear if rows and not variant else reference.linear
+    ys = [linear(x, w, bias) for w, bias in zip(weights, biases, strict=True)]
+    return [reference.ACTIVATIONS[activation](ys[0]).mul_(ys[1])] if activation else ys
+
+
+def _fill(dense: Tensor, w: Resident, start: int = 0, index: Tensor | None = None) -> Tensor:
+    """Fills `dense` with the rows of `w` from `start` on, or with those that `index` names."""
+    facts, layer = _operand(w, None, dense.dtype)
+    form = _form(facts, dense.get_device())
+    with cuda.device(dense.get_device()):
+        variant = variants.dense(dense.dtype, form, indexed=index is not None)
+        if len(dense) and _suits(dense.dtype) and (kernel := _kernel(variant, dense)):
+            kernel(layer, dense, start, index)
+            return dense
+    if index is None:
+        index = torch.arange(start, start + len(dense), device=dense.device)
+    for slab in row_slabs(len(dense), w.in_features, reference.SLAB_ELEMENTS):
+        dense[slab] = reference.rows(w, index[slab])
+    return dense
+
+
+def _slabs(w: Resident, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows with their dense values, which last until the next run."""
+    slabs = list(row_slabs(w.out_features, w.in_features, _SLAB_ELEMENTS))
+    room = like.new_empty((slabs[0].stop, w.in_features))
+    return ((slab, _fill(room[: slab.stop - slab.start], w, slab.start)) for slab in slabs)
+
+
+def _dense_linear(x: Tensor, w: Resident, bias: Tensor | None) -> Tensor:
+    y = x.new_empty((*x.shape[:-1], w.out_features))
+    inputs, outputs = x.reshape(-1, w.in_features), y.view(-1, w.out_features)
+    for slab, dense in _slabs(w, x):
+        if bias is None:
+            torch.mm(inputs, dense.T, out=outputs[:, slab])
+        else:
+            torch.addmm(bias[slab].to(x.dtype), inputs, dense.T, out=outputs[:, slab])
+    return y
+
+
+def input_grad(grad: Tensor, w: Resident) -> Tensor:
+    """`grad @ w`. The slabs of a large weight are added in fp32."""
+    flat, total = grad.reshape(-1, w.out_features), None
+    with torch.autocast(grad.device.type, enabled=False):
+        for slab, dense in _slabs(w, grad):
+            part = flat[:, slab] @ dense
+            total = part if total is None else total.to(torch.promote_types(part.dtype, torch.float32)).add_(part)
+    assert total is not None
+    return total.to(grad.dtype).view(*grad.shape[:-1], w.in_features)
+
+
+def rows(w: Resident, index: Tensor) -> Tensor:
+    """fp32 `[len(index), in]`. As in `nn.Embedding`, an index outside the table fails an assertion on the device."""
+    index = _aligned(index.long())
+    torch._assert_async(((index >= 0) & (index < w.out_features)).all(), "An index is outside the embedding table.")
+    return _fill(index.new_empty((len(index), w.in_features), dtype=torch.float32), w, index=index)
+
+
+def dequantize(w: Resident, dtype: torch.dtype) -> Tensor:
+    return _fill(w.qweight.new_empty((w.out_features, w.in_features), dtype=dtype), w)
+
+
+def expert_linear(x: Tensor, w: Resident, expert_index: Tensor, height: int) -> Tensor:
+    facts, layer = _operand(w, None, x.dtype)
+    form, experts = _form(facts, x.get_device()), w.out_features // height
+    with cuda.device(x.get_device()):
+        if len(x) and _suits(x.dtype) and (kernel := _kernel(variants.for_experts(x.dtype, form, len(x), experts), x)):
+            y = x.new_empty((len(x), height))
+            kernel(_aligned(x), [layer._replace(height=height)], [y], len(x), _aligned(expert_index.long()), experts)
+            return y
+    return reference.expert_linear(x, w, expert_index, height)

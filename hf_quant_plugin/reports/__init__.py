@@ -1,0 +1,1 @@
+"""What is told about a model: `report`, `evaluate` and the model card."""

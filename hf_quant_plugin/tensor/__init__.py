@@ -1,0 +1,1 @@
+"""The quantized weight, its codebooks and its bit stream."""
