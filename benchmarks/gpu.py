@@ -16,7 +16,7 @@ from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM, StaticCac
 
 from hf_quant_plugin import QuantConfig
 from hf_quant_plugin.kernels import ops
-from hf_quant_plugin.kernels.resident import Resident
+from hf_quant_plugin.kernels.resident import ResidentWeight
 from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton import variants
 from hf_quant_plugin.tensor.packing import packed_words
@@ -50,7 +50,7 @@ class Tinygemm(nn.Module):
         return y.view(*x.shape[:-1], -1)
 
 
-def random_weight(out: int, in_: int, bits: int) -> Resident:
+def random_weight(out: int, in_: int, bits: int) -> ResidentWeight:
     with torch.device(DEVICE):
         qweight = torch.randint(-(2**31), 2**31, (out, packed_words(in_, bits)), dtype=torch.int32)
         scale, zero_point = torch.rand(out, in_ // GROUP).half(), torch.randint(256, (out, in_ // GROUP)).byte()

@@ -7,14 +7,14 @@ import torch
 from measure import best_times, header, machine, row
 
 from hf_quant_plugin.kernels import cpu, ops
-from hf_quant_plugin.kernels.resident import Resident
+from hf_quant_plugin.kernels.resident import ResidentWeight
 from hf_quant_plugin.tensor.packing import packed_words
 from hf_quant_plugin.tensor.weight import QuantWeight
 
 BLOCK = [(2048, 2048)] * 4 + [(8192, 2048)] * 2 + [(2048, 8192)]
 
 
-def random_weight(out: int, in_: int, bits: int, group_size: int) -> Resident:
+def random_weight(out: int, in_: int, bits: int, group_size: int) -> ResidentWeight:
     groups = (out, -(-in_ // group_size))
     qweight = torch.randint(-(2**31), 2**31, (out, packed_words(in_, bits)), dtype=torch.int32)
     zero_point = torch.randint(256, groups, dtype=torch.uint8)
@@ -23,7 +23,7 @@ def random_weight(out: int, in_: int, bits: int, group_size: int) -> Resident:
     )
 
 
-def run(weights: list[Resident], inputs: dict[int, torch.Tensor], int8: bool) -> None:
+def run(weights: list[ResidentWeight], inputs: dict[int, torch.Tensor], int8: bool) -> None:
     for weight in weights:
         ops.linear(inputs[weight.in_features], weight, None, int8)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .methods import BEST_DATA_FREE, BEST_ONE_PASS, CALIBRATED, DATA_FREE
+from .methods import DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES, DEFAULT_WITHOUT_DATA, METHODS, method_traits
 from .tensor.weight import Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
@@ -110,7 +110,7 @@ class QuantConfig(QuantizationConfigMixin):
         self.int8_activations = _flag("int8_activations", int8_activations)
 
     def to_dict(self) -> dict[str, Any]:
-        with_data = self.method in CALIBRATED or self.calibration is not None or self.target_bits is not None
+        with_data = needs_data(self) or self.calibration is not None
         saved = _options(self, _SAVED + _SAVED_WITH_DATA if with_data else _SAVED)
         saved["skip"] = list(_skip(self.skip))
         # config.json sorts the keys of a mapping, and the order of overrides matters.
@@ -148,25 +148,28 @@ def as_saved(config: QuantConfig) -> QuantConfig:
     return QuantConfig(**config.to_dict(), **_run_time(config))
 
 
-def resolved(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
+def resolve_defaults(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
     """A copy that names the method that will run. It is checked again, as attributes can be set."""
     bits_given = "bits" in config._given and "format_version" not in config._given
     config = QuantConfig(**_options(config, _OPTIONS))
     has_data, has_results = config.calibration is not None, config.awq_results is not None
     if config.method == "auto":
-        wants_awq = has_results or config.scale_only
-        config.method = "awq" if wants_awq else BEST_ONE_PASS if has_data else BEST_DATA_FREE
+        if has_results or config.scale_only:
+            config.method = DEFAULT_WITH_SCALES
+        else:
+            config.method = DEFAULT_WITH_DATA if has_data else DEFAULT_WITHOUT_DATA
     method, has_target = config.method, config.target_bits is not None
+    traits = method_traits(method)
     conflicts = {
         f"method={IMPORTED!r} marks another library's checkpoint, and this one is not quantized.": method == IMPORTED,
         f"method={method!r} needs calibration: pass texts, a file, or 'self'.": (
-            method in CALIBRATED and not has_data and not has_results
+            traits.needs_data and not has_data and not has_results
         ),
         f"method={method!r} would ignore calibration. Leave one of them out.": (
-            method in DATA_FREE and has_data and not has_target
+            not traits.needs_data and has_data and not has_target
         ),
-        f"awq_results and scale_only go with method='awq', not {method!r}.": (
-            method != "awq" and (has_results or config.scale_only)
+        f"awq_results and scale_only go with method={DEFAULT_WITH_SCALES!r}, not {method!r}.": (
+            not traits.folds_scales and (has_results or config.scale_only)
         ),
         "target_bits chooses the bits itself. Leave bits out, or fix some layers with overrides.": (
             has_target and bits_given
@@ -182,10 +185,10 @@ def resolved(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
 
 def needs_data(config: QuantConfig) -> bool:
     """Whether the model has to run before it can be quantized."""
-    return config.method in CALIBRATED or config.target_bits is not None
+    return method_traits(config.method).needs_data or config.target_bits is not None
 
 
-def merged(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
+def merge_configs(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
     """A checkpoint's options, with the run-time ones that were passed beside it."""
     for name, value in _options(passed, _WHILE_QUANTIZING).items():
         if value is not None and value is not False:
@@ -251,7 +254,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def _method(value: Any) -> str:
-    choices = ("auto", *DATA_FREE, *CALIBRATED)
+    choices = ("auto", *METHODS)
     if not isinstance(value, str) or value.lower() not in (*choices, IMPORTED):
         raise ValueError(
             f"method is {value!r}; it must be one of {', '.join(choices)}.{suggestion(str(value), choices)}"

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..methods import rtn
-from ..methods.awq import clipped, search_clip, search_scale
+from ..methods.awq import clip_weight, search_clip, search_scale
+from ..methods.rtn import rtn
 from ..nn.convert import LINEAR_KINDS, matrix_shape
 from ..structure.blocks import input_groups
 from ..structure.folds import Fold, FoldFinder
@@ -19,14 +19,14 @@ from .awq_experts import fellow_readers, folds_by_expert, stacks_in_order
 from .awq_results import AwqResults, Scaling
 from .experts import SplitExperts
 from .replay import Stream
-from .visit import Hessian, Visit, install, matrix
+from .visit import BlockContext, Hessian, install, matrix
 
 _NO_SITE = "not scaled: no place to fold a scale leaves the block's output unchanged"
 # Of the layers that share a scale. More than this are experts, and some stand for all.
 _MOST_SEARCHED = 8
 
 
-def _fold_safely(visit: Visit, finder: FoldFinder, folds: Sequence[tuple[Fold, Tensor]]) -> bool:
+def _fold_safely(visit: BlockContext, finder: FoldFinder, folds: Sequence[tuple[Fold, Tensor]]) -> bool:
     """The real scales are checked too: a clamp may bind at one, or a weight overflow the model's dtype."""
     limit = torch.finfo(visit.replay.dtype).max
     fits = all(value.abs().max() <= limit for fold, scale in folds for value in fold.folded(scale).values())
@@ -36,7 +36,7 @@ def _fold_safely(visit: Visit, finder: FoldFinder, folds: Sequence[tuple[Fold, T
     return holds
 
 
-def search_block(visit: Visit, shared: Collection[nn.Module]) -> tuple[Stream, AwqResults]:
+def search_block(visit: BlockContext, shared: Collection[nn.Module]) -> tuple[Stream, AwqResults]:
     """Leaves the block scaled, but not clipped or rounded."""
     linear = [module for module in visit.block.modules() if isinstance(module, LINEAR_KINDS)]
     # A dense layer beside the packed ones, such as a router, must take the scale too.
@@ -80,7 +80,7 @@ def search_block(visit: Visit, shared: Collection[nn.Module]) -> tuple[Stream, A
     return following, results
 
 
-def apply_scalings(visit: Visit, results: AwqResults, shared: Collection[nn.Module]) -> dict[nn.Module, Tensor]:
+def apply_scalings(visit: BlockContext, results: AwqResults, shared: Collection[nn.Module]) -> dict[nn.Module, Tensor]:
     """Folds the block's saved scales. Gives those that cannot be folded, by layer."""
     modules = {visit.names[module]: module for module in visit.block.modules()}
     finder = FoldFinder(visit.block, visit.probe, shared)
@@ -106,7 +106,7 @@ def apply_scalings(visit: Visit, results: AwqResults, shared: Collection[nn.Modu
     return unfolded
 
 
-def round_block(visit: Visit, results: AwqResults, unfolded: dict[nn.Module, Tensor]) -> None:
+def round_block(visit: BlockContext, results: AwqResults, unfolded: dict[nn.Module, Tensor]) -> None:
     scaled = {name for scaling in results.scalings for name in scaling.consumers}
     experts = {layer for stack in visit.block.modules() if isinstance(stack, SplitExperts) for layer in stack}
     for layer, scheme in visit.schemes.items():
@@ -120,7 +120,7 @@ def round_block(visit: Visit, results: AwqResults, unfolded: dict[nn.Module, Ten
         elif name not in scaled:
             visit.notes[name] = _NO_SITE
         if name in results.clips:
-            weight = clipped(weight, results.clips[name].to(weight.device), scheme.group_size)
+            weight = clip_weight(weight, results.clips[name].to(weight.device), scheme.group_size)
         install(layer, replace(rtn(weight, scheme), input_scale=1 / unfolded[layer] if layer in unfolded else None))
 
 

@@ -10,7 +10,7 @@ from transformers.utils.logging import tqdm
 
 from ..data.samples import Inputs
 from ..kernels import ops
-from ..kernels.resident import Resident
+from ..kernels.resident import ResidentWeight
 from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer, multiplying_with
 from ..structure.nested import leaves, map_leaves
@@ -57,7 +57,7 @@ class _ScaledProduct(torch.autograd.Function):
     """`x @ weight.T`, with each group's scale times `exp(log_gain)`. It keeps no dense weight for backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, log_gain: Tensor, w: Resident) -> Tensor:
+    def forward(ctx: Any, x: Tensor, log_gain: Tensor, w: ResidentWeight) -> Tensor:
         ctx.save_for_backward(x, log_gain)
         ctx.w = w
         return x @ _dense(w, log_gain).T
@@ -70,7 +70,7 @@ class _ScaledProduct(torch.autograd.Function):
         return grad @ dense, sum_groups(each, w.group_size), None
 
 
-def _dense(w: Resident, log_gain: Tensor) -> Tensor:
+def _dense(w: ResidentWeight, log_gain: Tensor) -> Tensor:
     return ops.dequantize(w, torch.float32).mul_(per_input(log_gain.exp(), w.group_size, w.in_features))
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..kernels import ops
 from ..kernels.experts import by_expert
-from ..nn.experts import each_matrix, joined, pack_stack, replace_stack
-from ..structure.stacks import Layout, packed_name
+from ..nn.experts import each_matrix, pack_stack, replace_stack, stack_weights
+from ..structure.stacks import StackLayout, packed_name
 
 _MOST_LISTED = 12
 
@@ -20,7 +20,7 @@ class SplitExperts(nn.ModuleList):
 
     is_loading = False
 
-    def __init__(self, stack: Tensor, layout: Layout) -> None:
+    def __init__(self, stack: Tensor, layout: StackLayout) -> None:
         super().__init__()
         self.layout = layout
         for matrix in each_matrix(stack.detach(), layout):
@@ -43,20 +43,20 @@ class SplitExperts(nn.ModuleList):
         return (dense if index is None else dense[index]).to(dtype=dtype)
 
 
-def expert_names(stack: str, layout: Layout) -> list[str]:
+def expert_names(stack: str, layout: StackLayout) -> list[str]:
     return [f"{packed_name(stack)}.{number}" for number in range(layout.experts)]
 
 
-def split(model: nn.Module, stacks: Mapping[str, Layout]) -> None:
+def split(model: nn.Module, stacks: Mapping[str, StackLayout]) -> None:
     for name, layout in stacks.items():
         replace_stack(model, name, SplitExperts(model.get_parameter(name), layout))
 
 
-def join_packed(model: nn.Module, stacks: Mapping[str, Layout], notes: dict[str, str]) -> None:
+def join_packed(model: nn.Module, stacks: Mapping[str, StackLayout], notes: dict[str, str]) -> None:
     """Makes one layer of each stack's packed experts, and one note of theirs."""
     for name, layout in stacks.items():
         experts: Any = model.get_submodule(packed_name(name))
-        weight = joined([layer.stored() for layer in experts])
+        weight = stack_weights([layer.stored() for layer in experts])
         layer = pack_stack(model, name, layout, weight)
         layer.hold(ops.to_resident(weight).tensors())
         layer.quant.loading = False

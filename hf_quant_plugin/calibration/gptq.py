@@ -17,7 +17,7 @@ from . import ranks
 from .experts import expert_places
 from .replay import Stream
 from .store import Stored
-from .visit import Hessian, Visit, as_rows, install, matrix
+from .visit import BlockContext, Hessian, as_rows, install, matrix
 
 # Each stage costs a pass. In a block with more groups than this, neighbours share one.
 _MOST_STAGES = 12
@@ -62,7 +62,7 @@ class _Statistics:
         return drift.nan_to_num_(0.0, 0.0, 0.0).split([len(matrix(layer)) for layer in self.layers])
 
 
-def gptq_block(visit: Visit, keep: bool = False) -> tuple[Stream, dict[nn.Module, Rounding]]:
+def gptq_block(visit: BlockContext, keep: bool = False) -> tuple[Stream, dict[nn.Module, Rounding]]:
     """Packs the layers that the data reaches. Gives the dense stream past the block and, with `keep`, each
     layer's codes before rounding."""
     groups = input_groups(visit.probe, visit.schemes)
@@ -96,7 +96,7 @@ def _stages(groups: list[list[nn.Module]], places: Mapping[nn.Module, Any]) -> I
 
 
 def _collect(
-    visit: Visit, stage: dict[nn.Module, _Statistics], dense_inputs: dict[nn.Module, dict[int, Stored]]
+    visit: BlockContext, stage: dict[nn.Module, _Statistics], dense_inputs: dict[nn.Module, dict[int, Stored]]
 ) -> None:
     for batch in visit.batches:
         seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
@@ -114,7 +114,7 @@ def _collect(
             stage[layer].add(torch.cat(calls), held.load(visit.replay.device) if held else None)
 
 
-def _solve(visit: Visit, statistics: _Statistics) -> Iterator[tuple[nn.Module, Rounding]]:
+def _solve(visit: BlockContext, statistics: _Statistics) -> Iterator[tuple[nn.Module, Rounding]]:
     statistics.hessian.add_other_ranks()
     ranks.add_up([statistics.cross])
     if not statistics.hessian.tokens:

@@ -14,15 +14,14 @@ from transformers.utils.logging import tqdm
 from ..config import QuantConfig, has_fixed_bits
 from ..data.samples import Inputs, into_batches, read_samples
 from ..log import warn_once
-from ..methods import DATA_FREE, WITH_INPUT_SCALE
-from ..methods.rewrite import rescaled, uniform_factor
-from ..methods.search import searched
+from ..methods import METHODS
+from ..methods.rewrite import rescale_weight, uniform_factor
 from ..nn.experts import restore_stacks
 from ..nn.layer import QuantLayer
 from ..structure.blocks import candidate_blocks
 from ..structure.nested import leaves
 from ..structure.roles import context_length, sharing_a_weight, vocabulary_layers
-from ..structure.stacks import Layout
+from ..structure.stacks import StackLayout
 from ..tensor.weight import Scheme
 from . import awq, awq_results, experts, ranks, sensitivity
 from .awq_results import AwqResults
@@ -33,7 +32,7 @@ from .replay import Replay, Stream
 from .stand_in import make_stand_in, write_samples
 from .store import Store
 from .tuning import tune_block
-from .visit import Visit, install, matrix
+from .visit import BlockContext, install, matrix
 from .work_dir import WorkDir, digest, read_weights, weights_to_bytes
 
 _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 4096
@@ -49,10 +48,11 @@ class Calibration:
         model: Any,
         config: QuantConfig,
         sites: Mapping[tuple[str, ...], Scheme],
-        stacks: Mapping[str, Layout],
+        stacks: Mapping[str, StackLayout],
         tokenizer: Callable[[], Any],
     ) -> None:
         self.model, self.config, self.dtype = model, config, model.dtype
+        self.method = METHODS[config.method]
         self.stacks = {name: layout for name, layout in stacks.items() if (name,) in sites}
         self.sites = [site for site in sites if site[0] not in stacks]
         # Each layer, experts among them -> the site that the user's patterns know it by.
@@ -73,7 +73,7 @@ class Calibration:
         self.together = ranks.meet(
             f"{type(model).__name__} {model.name_or_path} {config.to_dict()} {config.scale_only}"
         )
-        if config.method == "tuned" and (len(self.samples) if self.samples else config.calibration_samples) < 2:
+        if self.method.learns and (len(self.samples) if self.samples else config.calibration_samples) < 2:
             raise ValueError("method='tuned' needs at least 2 samples, as it checks itself on some that it holds out.")
 
     def _check_against_layers(self) -> None:
@@ -87,7 +87,7 @@ class Calibration:
                 for name, site in self.origins.items()
                 if not has_fixed_bits(config, site) and not vocabulary & set(map(modules.get, site))
             ]
-            with_scale = config.method in WITH_INPUT_SCALE
+            with_scale = self.method.has_input_scale
             self.budget = sensitivity.budget(model, self.schemes, self.free, config.target_bits, with_scale)
 
     def _read_samples(self, tokenizer: Callable[[], Any]) -> list[Inputs] | None:
@@ -129,7 +129,7 @@ class Calibration:
         config, model = self.config, self.model
         batches, targets = self._whole_model_passes()
         layers = {model.get_submodule(name): scheme for name, scheme in self.schemes.items()}
-        gains = {} if config.method in DATA_FREE else self._calibrate_blocks(batches, layers)
+        gains = {} if not self.method.needs_data else self._calibrate_blocks(batches, layers)
         if config.scale_only:
             return
         calibrated = [layer for layer in layers if isinstance(layer, QuantLayer)]
@@ -138,7 +138,7 @@ class Calibration:
             with on_device(model, self.device, self.dtype):
                 distil(model, calibrated, batches, targets, max(1, config.tuning_steps // 4), config.seed, self.device)
         for layer, gain in gains.items():  # run-time state, which must not be saved
-            layer.store(rescaled(layer.stored(), 1 / gain))
+            layer.store(rescale_weight(layer.stored(), 1 / gain))
             layer.quant.gain = gain
 
     def _data_digest(self) -> str:
@@ -172,8 +172,8 @@ class Calibration:
                 self.model, stand_in(), free, batches, self.budget, config.method, self.device
             )
             self.schemes |= {name: replace(free[name], bits=bits) for name, bits in ranks.of_first(widths).items()}
-        batches = batches if config.method in DATA_FREE else ranks.share(batches)
-        if config.method == "tuned":
+        batches = batches if not self.method.needs_data else ranks.share(batches)
+        if self.method.learns:
             for layer in stand_in().modules():
                 if isinstance(layer, QuantLayer):
                     layer.quant.int8_activations = False
@@ -200,27 +200,27 @@ class Calibration:
             block = replay.blocks[step.block]
             inside = list(block.modules())
             todo = {m: layers[m] for m in inside if m in layers and not isinstance(m, QuantLayer) and not step.visit}
-            visit = Visit(replay, step, todo, names, dense, quantized, self.notes)
+            visit = BlockContext(replay, step, todo, names, dense, quantized, self.notes)
             with on_device(block, self.device, self.dtype):
                 if any(isinstance(module, QuantLayer) for module in inside):
                     replay.expected.clear()  # a layer used again is packed by now, so the dense outputs are gone
-                if self.config.method == "awq":
+                if self.method.folds_scales:
                     dense = quantized = self._awq(visit, f"block-{number}.safetensors", shared, found)
                 else:
                     dense = self._gptq(visit, f"block-{number}.safetensors")
                     with visit.memo.serving(todo):
                         quantized = replay.advance(step, quantized)
-        if self.work and self.config.method == "awq" and self.results is None:
+        if self.work and self.method.folds_scales and self.results is None:
             self.work.write("awq_results.safetensors", awq_results.to_bytes(found))
         return gains
 
-    def _gptq(self, visit: Visit, file: str) -> Stream:
+    def _gptq(self, visit: BlockContext, file: str) -> Stream:
         if self.work and (saved := self.work.find(file)):
             following = visit.dense_pass()
             for name, weight in read_weights(saved).items():
                 install(self.model.get_submodule(name), weight.to(self.device))
             return following
-        tune = self.config.method == "tuned"
+        tune = self.method.learns
         following, roundings = gptq_block(visit, keep=tune)
         if tune:
             visit.memo.results.clear()
@@ -230,7 +230,7 @@ class Calibration:
             self.work.write(file, weights_to_bytes(packed))
         return following
 
-    def _awq(self, visit: Visit, file: str, shared: set[nn.Module], found: AwqResults) -> Stream:
+    def _awq(self, visit: BlockContext, file: str, shared: set[nn.Module], found: AwqResults) -> Stream:
         if not visit.schemes:
             return visit.dense_pass()
         saved = self.work.find(file) if self.work else None
@@ -249,7 +249,6 @@ class Calibration:
         return following
 
     def _pack_the_rest(self) -> None:
-        method = DATA_FREE.get(self.config.method, searched)
         vocabulary, missed = vocabulary_layers(self.model), []
         for site in (*self.sites, *((name,) for name, origin in self.origins.items() if origin[0] in self.stacks)):
             layers = [self.model.get_submodule(name) for name in site]
@@ -263,8 +262,8 @@ class Calibration:
                     install(layer, owner.stored())
                     layer.tie_to(owner)
                     continue
-                install(layer, method(matrix(layer).to(self.device), self.schemes[site[0]]).to("cpu"))
-                if method is searched:
+                install(layer, self.method.quantize(matrix(layer).to(self.device), self.schemes[site[0]]).to("cpu"))
+                if self.method.needs_data:
                     self.notes[name] = "rounded without data, as calibration does not reach it"
                     missed += [] if vocabulary.intersection(layers) else [name]
         if missed:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from ..data.samples import Inputs
-from ..methods import WITH_INPUT_SCALE, rtn
+from ..methods import METHODS
 from ..methods.allocation import Option, allocate
 from ..methods.gptq import factorise
+from ..methods.rtn import rtn
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
 from ..tensor.weight import Scheme, blank_weight, sum_groups
@@ -24,7 +25,6 @@ from .visit import as_rows, matrix
 MEASURED_TOKENS = 4096
 # Rounding error falls by about four for each bit, so one measurement serves every width.
 _MEASURED_BITS = 4
-_COMPENSATING = ("gptq", "tuned")
 _SAMPLED_INPUTS = 600
 # Times the median token. An attention sink's error is the same in every sample, so later layers correct it.
 _HEAVIEST_TOKEN = 20
@@ -122,14 +122,15 @@ def choose_bits(
 ) -> dict[str, int]:
     """Widths for the layers of `schemes`, within `bits` in all. Layers that share an input share a width, as
     do the experts of a stack."""
+    compensates = METHODS[method].compensates_errors
     names = {stand_in.get_submodule(name): name for name in schemes}
     stacks = [list(each) for each in stand_in.modules() if isinstance(each, SplitExperts) and each[0] in names]
     experts = {layer for stack in stacks for layer in stack}
     others = input_groups(lambda: predict(stand_in, batches[0], device), [m for m in names if m not in experts])
     groups = [[names[layer] for layer in group] for group in (*others, *stacks)]
-    curvatures = {name: _Curvature(scheme.group_size, method in _COMPENSATING) for name, scheme in schemes.items()}
+    curvatures = {name: _Curvature(scheme.group_size, compensates) for name, scheme in schemes.items()}
     _measure(stand_in, curvatures, batches, device)
-    has_input_scale, losses = method in WITH_INPUT_SCALE, {}
+    has_input_scale, losses = METHODS[method].has_input_scale, {}
     for name in (name for name, curvature in curvatures.items() if isinstance(curvature.fisher, Tensor)):
         weight, scheme = matrix(model.get_submodule(name)).to(device), replace(schemes[name], bits=_MEASURED_BITS)
         error = sum_groups((rtn(weight, scheme).dequantize() - weight).square_(), scheme.group_size)
@@ -139,7 +140,9 @@ def choose_bits(
     def option(group: list[str], width: int) -> Option:
         size = sum(_size(model.get_submodule(n), replace(schemes[n], bits=width), has_input_scale) for n in group)
         loss = sum(losses.get(name, unreached) for name in group)
-        if method in _COMPENSATING:  # that estimate is rough, so it is taken halfway to the same for every weight
+        if METHODS[
+            method
+        ].compensates_errors:  # that estimate is rough, so it is taken halfway to the same for every weight
             loss = math.sqrt(max(loss, 0) * sum(math.prod(matrix_shape(model.get_submodule(n))) for n in group))
         return Option(size, loss / (2**width - 1) ** 2)
 

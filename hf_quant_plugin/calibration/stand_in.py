@@ -9,7 +9,7 @@ from torch import nn
 from transformers import GenerationConfig
 
 from ..data.samples import Inputs
-from ..methods import rtn
+from ..methods.rtn import rtn
 from ..nn.convert import can_pack, matrix_shape
 from ..tensor.weight import Scheme
 from .visit import install, matrix

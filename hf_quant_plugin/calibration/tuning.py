@@ -14,7 +14,7 @@ from ..nn.layer import multiplying_with
 from ..structure.nested import leaves
 from . import ranks
 from .replay import Output, Stream
-from .visit import Visit, install
+from .visit import BlockContext, install
 
 _CHECKS = 4  # on the held-out samples, in the course of a run
 # Learning rates, before division by the root of the number of steps: for codes, and for log scales.
@@ -57,7 +57,7 @@ def _product(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:
     return nn.functional.linear(x, weight.dense(), bias)
 
 
-def tune_block(visit: Visit, start: dict[nn.Module, Rounding], target: Stream, steps: int, seed: int) -> None:
+def tune_block(visit: BlockContext, start: dict[nn.Module, Rounding], target: Stream, steps: int, seed: int) -> None:
     """Replaces the packed layers only if that lowers the loss on samples that it did not learn from."""
     training, held_out = split(visit.replay.batches_of(visit.step))
     if not ranks.on_all(bool(start and held_out)):

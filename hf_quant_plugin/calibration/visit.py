@@ -20,7 +20,7 @@ _SYMMETRIC_PART = 192
 
 
 @dataclass
-class Visit:
+class BlockContext:
     replay: Replay
     step: Step
     schemes: Mapping[nn.Module, Scheme]  # the block's layers that are to be packed

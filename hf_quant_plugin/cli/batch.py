@@ -13,7 +13,7 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from ..config import QuantConfig, resolved
+from ..config import QuantConfig, resolve_defaults
 from ..exports import exporting
 from ..reports import card
 from ..reports.layer_table import megabytes
@@ -61,7 +61,7 @@ def quantize(
         raise ValueError("--base-model goes with one model.")
     _choose_method(options, format)
     widths: list[dict[str, Any]] = [{"bits": width} for width in bits] or [{}]
-    config = resolved(QuantConfig(**options | widths[0]), pre_quantized=False)
+    config = resolve_defaults(QuantConfig(**options | widths[0]), pre_quantized=False)
 
     hub = _hub(publishing)
     files = {"awq_results": data.file(options["awq_results"])} if "awq_results" in options else {}

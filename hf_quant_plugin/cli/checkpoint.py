@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..formats import foreign
+from ..methods import method_traits
 from ..reports.layer_table import LayerReport, Report
 
 _ONNX_FILE = "model.onnx"
@@ -136,7 +137,7 @@ def stated(options: Mapping[str, Any]) -> dict[str, Any]:
     """Without the ones that are unset, or that mean nothing beside the others."""
     idle = {"quant_method", "format_version"}
     idle |= {"bits"} if options.get("target_bits") else set()
-    idle |= {"tuning_steps"} if options.get("method") != "tuned" else set()
+    idle |= set() if method_traits(str(options.get("method"))).learns else {"tuning_steps"}
     return {key: value for key, value in options.items() if key not in idle and value not in (None, [], (), "")}
 
 

@@ -13,18 +13,14 @@ from ..calibration.sensitivity import MEASURED_TOKENS
 from ..compat.loader import tied_names
 from ..config import QuantConfig
 from ..integration.plan import check_plan, find_sites, plan, plan_stacks
-from ..methods import DATA_FREE, WITH_INPUT_SCALE
-from ..methods.search import searched
+from ..methods import METHODS
 from ..nn.convert import matrix_shape
 from ..structure.roles import context_length
 from ..structure.stacks import find_stacks
 from ..tensor.weight import QuantWeight, Scheme, blank_weight
 
 # Fitted to timings of Llama blocks on a CPU. Each stage's cost for one token, in dense forward passes:
-_CALIBRATION_PASSES = {"awq": 2.0, "gptq": 4.5, "tuned": 4.5}
 _TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 5.5, 3.5
-# And each method's cost for one weight, in range searches:
-_SEARCHES = {"awq": 26.0, "gptq": 9.0, "tuned": 9.0}
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ def make_plan(model: Any, config: QuantConfig) -> Plan:
     for (name, *_), scheme in decisions.items():
         if isinstance(scheme, Scheme) and not config.scale_only:
             shape = stacks[name].packed_shape if name in stacks else matrix_shape(model.get_submodule(name))
-            weights[name] = blank_weight(*shape, scheme, config.method in WITH_INPUT_SCALE)
+            weights[name] = blank_weight(*shape, scheme, METHODS[config.method].has_input_scale)
     parameters = sum(p.numel() for name, p in model.named_parameters() if ties[name][0] == name)
     count = _count(weights)
     packed = sum(tensor.nbytes for weight in weights.values() for tensor in weight.tensors().values())
@@ -64,16 +60,16 @@ def seconds(model: Any, config: QuantConfig, planned: Plan, measured_tokens: int
     """A rough figure, scaled up from two small jobs that are timed here. It leaves out downloads and uploads."""
     device, count = compute_device(), _count(planned.weights) or planned.parameters
     sample = torch.randn(1024, 1024, generator=torch.Generator().manual_seed(0)).to(device)
-    method = DATA_FREE.get(config.method, searched)
-    rounding = _time(lambda: method(sample, Scheme(config.bits, 64)).scale) / sample.numel()
+    method = METHODS[config.method]
+    rounding = _time(lambda: method.quantize(sample, Scheme(config.bits, 64)).scale) / sample.numel()
     forward = _time(lambda: sample @ sample) / 1024**3  # for each token and weight
 
     length = min(config.calibration_length, context_length(model.config))
     tokens = config.calibration_samples * length if config.calibration is not None else 0
-    passes = tokens * (_CALIBRATION_PASSES.get(config.method, 0) + _WRITING_PASSES * (config.calibration == "self"))
-    passes += config.tuning_steps * min(length, 512) * _TUNING_PASSES if config.method == "tuned" else 0
+    passes = tokens * (method.forward_passes + _WRITING_PASSES * (config.calibration == "self"))
+    passes += config.tuning_steps * min(length, 512) * _TUNING_PASSES if method.learns else 0
     passes += MEASURED_TOKENS * _SENSITIVITY_PASSES if config.target_bits is not None else 0
-    searches = _SEARCHES.get(config.method, 1) + (config.target_bits is not None)
+    searches = method.roundings + (config.target_bits is not None)
     return count * (searches * rounding + passes * forward) + 2 * measured_tokens * planned.parameters * forward
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..calibration.work_dir import digest
-from ..config import QuantConfig, needs_data, resolved
+from ..config import QuantConfig, needs_data, resolve_defaults
 from ..exports import exporting
 from ..exports.onnx import check_exportable
 from ..integration.instructions import loader_of
@@ -118,7 +118,7 @@ class Quantizing(Job):
 
     @cached_property
     def _config(self) -> QuantConfig:
-        return resolved(QuantConfig(**self.options), pre_quantized=False)
+        return resolve_defaults(QuantConfig(**self.options), pre_quantized=False)
 
     @cached_property
     def _plan(self) -> estimate.Plan:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from ..structure.stacks import Layout
+from ..structure.stacks import StackLayout
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
 
 
@@ -49,12 +49,12 @@ def declared_quantization(files: Sequence[str]) -> str | None:
     return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
 
-def stored_layout(layer: str, index: Mapping[str, Tensor | None], stack: Tensor) -> Layout:
+def stored_layout(layer: str, index: Mapping[str, Tensor | None], stack: Tensor) -> StackLayout:
     """How the checkpoint's `layer` holds the model's `stack` of experts."""
     found = index.get(f"{layer}.layout")
     if found is None or found.shape != (4,) or found.dtype != torch.int32:
         raise ValueError(f"{layer}.layout is missing or is not the int32 [4] that describes packed experts.")
-    layout = Layout.of(stack, bool(found[3]))
+    layout = StackLayout.of(stack, bool(found[3]))
     if found.tolist() != list(layout):
         raise ValueError(
             f"{layer} holds {found[:3].tolist()} experts, rows and inputs; the model needs {list(layout[:3])}. "

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..compat import loader
-from ..structure.stacks import Layout, find_stacks, packed_name, possible_stacks
+from ..structure.stacks import StackLayout, find_stacks, packed_name, possible_stacks
 from ..tensor.weight import TENSOR_NAMES
 
 _COLUMNS = 3
@@ -97,7 +97,7 @@ def by_model_name(model: Any, index: Mapping[str, Tensor], key_mapping: Any) -> 
     return {name: tensor for name, tensor in found.items() if name in names}
 
 
-def _usual_expert_converters(model: Any, stacks: Mapping[str, Layout]) -> list[Any]:
+def _usual_expert_converters(model: Any, stacks: Mapping[str, StackLayout]) -> list[Any]:
     """Where an architecture is published with its experts stacked, transformers has no converter for them. Other
     libraries still cut them into linear layers, with the gate apart from the up projection."""
     from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose, WeightConverter

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..compat.call import current_call
-from ..nn.shards import whole
+from ..nn.shards import gather_shards
 
 CAN_DEFER = hasattr(PreTrainedModel, "maybe_distribute_model")
 _DEFERRED = "_hf_quant_plugin_sharding"
@@ -65,5 +65,5 @@ def save_what_the_quantizer_gives(model: Any) -> None:
 
 
 def _gathered(model: Any, tensors: dict[str, Tensor], *args: Any, save_on_this_rank: bool = True) -> dict[str, Tensor]:
-    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+    gathered = ((name, gather_shards(tensor)) for name, tensor in tensors.items())
     return {name: tensor.cpu() for name, tensor in gathered if save_on_this_rank}

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from ..compat import loader
-from ..config import IMPORTED, QuantConfig, matches, merged
+from ..config import IMPORTED, QuantConfig, matches, merge_configs
 from ..formats import native
 from ..formats.foreign import Foreign
 from ..nn.layer import QuantLayer
@@ -39,7 +39,7 @@ def _config_for(foreign: Foreign, passed: QuantConfig) -> QuantConfig:
         )
     passed.method = "auto"
     saved = QuantConfig(method=IMPORTED, bits=foreign.bits, group_size=foreign.group_size, symmetric=foreign.symmetric)
-    return merged(saved, passed)
+    return merge_configs(saved, passed)
 
 
 def _overrides(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, dict[str, Any]]:

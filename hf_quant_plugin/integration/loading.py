@@ -13,15 +13,15 @@ from ..config import QuantConfig, needs_data, possible_schemes
 from ..data.tokenizer import load_tokenizer
 from ..formats import native
 from ..kernels import ops
-from ..methods import DATA_FREE, WITH_INPUT_SCALE
+from ..methods import method_traits
 from ..nn.convert import anchor_dtype, can_pack, is_transposed, matrix_shape, quantize_layer
-from ..nn.experts import each_matrix, joined, pack_stack
+from ..nn.experts import each_matrix, pack_stack, stack_weights
 from ..nn.layer import QuantLayer
-from ..structure.stacks import Layout, find_stacks, packed_name, possible_stacks
+from ..structure.stacks import StackLayout, find_stacks, packed_name, possible_stacks
 from ..tensor.weight import QuantWeight, Scheme, blank_weight, check_order
 from . import checks, remote_code
 from .conversions import by_model_name
-from .plan import Site, check_plan, find_sites, other_matrices, plan, plan_stacks
+from .plan import TiedGroup, check_plan, find_sites, other_matrices, plan, plan_stacks
 from .registration import already_quantized
 
 _DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -37,7 +37,7 @@ class Loading:
         self.pending: dict[str, Scheme] = {}  # dense weights to quantize as they arrive, by tensor name
         self.aliases: dict[str, str] = {}  # packed layers with no tensors in the file -> the layer to tie to
         self.alias_tensors: dict[str, str] = {}  # the same, tensor by tensor
-        self.packed_sites: list[Site] = []
+        self.packed_sites: list[TiedGroup] = []
         self.request = request
         self.calibration: Calibration | None = None
 
@@ -82,7 +82,7 @@ class Loading:
         loader.declare_ties(model, [name for site in self.packed_sites for name in site], self.alias_tensors)
         remote_code.guard_loaded_tensors(model, self.found.keys() & self.dense.keys())
 
-    def _stored_layers(self, sites: list[Site]) -> dict[str, QuantWeight]:
+    def _stored_layers(self, sites: list[TiedGroup]) -> dict[str, QuantWeight]:
         """The tensors in the file decide which layers are packed, so later defaults cannot change that."""
         stored = {}
         for name in (name for site in sites for name in site):
@@ -92,7 +92,7 @@ class Loading:
                 stored[name] = self._stored_weight(name, matrix_shape(module))
         return stored
 
-    def _stored_stacks(self) -> dict[str, tuple[Layout, QuantWeight]]:
+    def _stored_stacks(self) -> dict[str, tuple[StackLayout, QuantWeight]]:
         stored = {}
         for name, stack in possible_stacks(self.model).items():
             layer = packed_name(name)
@@ -103,7 +103,7 @@ class Loading:
 
     def _stored_weight(self, layer: str, shape: tuple[int, int], experts: int | None = None) -> QuantWeight:
         blank = native.stored_weight(layer, self.found, shape, possible_schemes(self.config), experts)
-        if self.config.method in WITH_INPUT_SCALE and blank.input_scale is None:
+        if method_traits(self.config.method).has_input_scale and blank.input_scale is None:
             raise ValueError(f"{layer}.input_scale is missing from the checkpoint. Is the file whole?")
         return blank
 
@@ -123,7 +123,7 @@ class Loading:
             else:
                 raise checks.wrong_shape(name, tensor.shape, needed.shape)
 
-    def _expect_packed(self, sites: list[Site], stored: dict[str, QuantWeight]) -> None:
+    def _expect_packed(self, sites: list[TiedGroup], stored: dict[str, QuantWeight]) -> None:
         for name, blank in stored.items():
             quantize_layer(self.model.get_submodule(name), blank)
         for site in sites:
@@ -131,14 +131,14 @@ class Loading:
                 self._add_site(site, owner, stored[owner])
         loader.ignore_unexpected(self.model, (f"{name}.weight" for name in stored))
 
-    def _expect_packed_stacks(self, stored: dict[str, tuple[Layout, QuantWeight]]) -> None:
+    def _expect_packed_stacks(self, stored: dict[str, tuple[StackLayout, QuantWeight]]) -> None:
         for name, (layout, blank) in stored.items():
             pack_stack(self.model, name, layout, blank)
             self.packed_sites.append((packed_name(name),))
         described = (f"{packed_name(name)}.{each}" for name in stored for each in ("weight", "layout"))
         loader.ignore_unexpected(self.model, described)
 
-    def _expect_dense(self, schemes: dict[Site, Scheme]) -> None:
+    def _expect_dense(self, schemes: dict[TiedGroup, Scheme]) -> None:
         for site, scheme in schemes.items():
             if site[0] in self.stacks:
                 self.pending[site[0]] = scheme
@@ -147,9 +147,11 @@ class Loading:
             present = [name for name in site if f"{name}.weight" in self.found]
             self.pending.update({f"{name}.weight": scheme for name in present})
             shape = matrix_shape(self.model.get_submodule(present[0]))
-            self._add_site(site, present[0], blank_weight(*shape, scheme, self.config.method in WITH_INPUT_SCALE))
+            self._add_site(
+                site, present[0], blank_weight(*shape, scheme, method_traits(self.config.method).has_input_scale)
+            )
 
-    def _add_site(self, site: Site, owner: str, blank: QuantWeight) -> None:
+    def _add_site(self, site: TiedGroup, owner: str, blank: QuantWeight) -> None:
         self.packed_sites.append(site)
         for name in site:
             if f"{name}.weight" not in self.found:
@@ -174,10 +176,10 @@ class Loading:
 
         def packed(matrix: Tensor) -> QuantWeight:
             device = compute_device() if matrix.is_cpu else matrix.device
-            return DATA_FREE[self.config.method](matrix.to(device), self.pending[name]).to(matrix.device)
+            return method_traits(self.config.method).quantize(matrix.to(device), self.pending[name]).to(matrix.device)
 
         if layout := self.stacks.get(name):
-            layer, weight = packed_name(name), joined([packed(each) for each in each_matrix(dense, layout)])
+            layer, weight = packed_name(name), stack_weights([packed(each) for each in each_matrix(dense, layout)])
             pack_stack(self.model, name, layout, weight.to("meta"))
         else:
             module = self.model.get_submodule(layer := name.removesuffix(".weight"))
@@ -217,7 +219,7 @@ class Loading:
                 ties |= {f"{name}.{each}": f"{site[0]}.{each}" for each in owner.stored().tensors()}
         loader.declare_ties(self.model, [name for site in calibration.sites for name in site], ties)
 
-    def _settle_site(self, site: Site) -> None:
+    def _settle_site(self, site: TiedGroup) -> None:
         owners: list[tuple[QuantLayer, QuantWeight]] = []
         for name in site:
             layer = self.model.get_submodule(name)

@@ -9,7 +9,7 @@ from ..compat.loader import fp32_patterns
 from ..config import QuantConfig, matches, scheme_for, suggestion
 from ..nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from ..structure.roles import in_task_head, is_router, vocabulary_layers
-from ..structure.stacks import Layout
+from ..structure.stacks import StackLayout
 from ..tensor.weight import Scheme
 
 # Below one tile of rows, scales and padding cost more than packing saves.
@@ -19,11 +19,11 @@ _NARROWEST = 8
 EVERYTHING = ("*", "**")
 
 # The names of the layers that share one weight, embeddings first.
-Site = tuple[str, ...]
+TiedGroup = tuple[str, ...]
 
 
-def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[Site]:
-    sites: dict[Site, None] = {}
+def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[TiedGroup]:
+    sites: dict[TiedGroup, None] = {}
     for name, module in model.named_modules():
         if isinstance(module, DENSE_KINDS):
             names = [each.rpartition(".")[0] for each in tied.get(f"{name}.weight", [f"{name}.weight"])]
@@ -31,11 +31,13 @@ def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[Site]:
     return list(sites)
 
 
-def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[str]) -> dict[Site, Scheme | str]:
+def plan(
+    model: Any, config: QuantConfig, sites: list[TiedGroup], loaded: Collection[str]
+) -> dict[TiedGroup, Scheme | str]:
     """Each site's scheme, or the reason that it stays dense. `loaded` names the checkpoint's tensors."""
     vocabulary, keep_fp32 = vocabulary_layers(model), fp32_patterns(model)
 
-    def decide(site: Site) -> Scheme | str:
+    def decide(site: TiedGroup) -> Scheme | str:
         modules = [model.get_submodule(name) for name in site]
         is_vocabulary = any(module in vocabulary for module in modules)
         if reason := _excluded(site, config, keep_fp32):
@@ -61,12 +63,12 @@ def plan(model: Any, config: QuantConfig, sites: list[Site], loaded: Collection[
 
 
 def plan_stacks(
-    model: Any, config: QuantConfig, stacks: Mapping[str, Layout], tied: Mapping[str, list[str]]
-) -> dict[Site, Scheme | str]:
+    model: Any, config: QuantConfig, stacks: Mapping[str, StackLayout], tied: Mapping[str, list[str]]
+) -> dict[TiedGroup, Scheme | str]:
     """The same for stacks of experts, each under the name of its parameter."""
     keep_fp32 = fp32_patterns(model)
 
-    def decide(name: str, layout: Layout) -> Scheme | str:
+    def decide(name: str, layout: StackLayout) -> Scheme | str:
         if reason := _excluded((name,), config, keep_fp32):
             return reason
         if len(tied[name]) > 1:
@@ -78,7 +80,7 @@ def plan_stacks(
     return {(name,): decide(name, layout) for name, layout in stacks.items()}
 
 
-def _excluded(site: Site, config: QuantConfig, keep_fp32: Collection[str]) -> str | None:
+def _excluded(site: TiedGroup, config: QuantConfig, keep_fp32: Collection[str]) -> str | None:
     if any(matches(name, pattern) for name in site for pattern in config.skip):
         return "named in skip"
     if any(matches(name, pattern) for name in site for pattern in keep_fp32):
@@ -98,7 +100,7 @@ def other_matrices(model: nn.Module) -> dict[str, str]:
     return reasons
 
 
-def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[Site, Scheme | str]) -> None:
+def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[TiedGroup, Scheme | str]) -> None:
     """Refuses options that would do nothing, as they are nearly always mistakes."""
     if config.skip == EVERYTHING:
         return

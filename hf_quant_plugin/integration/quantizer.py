@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 
 from .. import fusion
 from ..compat import loader
-from ..config import QuantConfig, as_saved, needs_data, resolved
+from ..config import QuantConfig, as_saved, needs_data, resolve_defaults
 from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
 from ..tensor.weight import TENSOR_NAMES
@@ -28,7 +28,7 @@ class Quantizer(HfQuantizer):
     requires_parameters_quantization = True
 
     def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
-        super().__init__(resolved(quantization_config, kwargs.get("pre_quantized", True)), **kwargs)
+        super().__init__(resolve_defaults(quantization_config, kwargs.get("pre_quantized", True)), **kwargs)
         self.reasons: dict[str, str] = {}  # why a layer is dense, or was not fully calibrated
         self._write_counts: dict[str, int] = {}
         self._loading: Any = None

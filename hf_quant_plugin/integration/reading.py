@@ -12,8 +12,8 @@ from ..formats import exchange
 from ..formats.foreign import Foreign
 from ..formats.layouts import LAYOUTS
 from ..nn.convert import can_pack, is_transposed, matrix_shape
-from ..nn.experts import joined
-from ..structure.stacks import Layout, packed_name, possible_stacks
+from ..nn.experts import stack_weights
+from ..structure.stacks import StackLayout, packed_name, possible_stacks
 from ..tensor.weight import QuantWeight
 from . import conversions
 
@@ -25,7 +25,7 @@ class Reading:
     def __init__(self, model: Any, foreign: Foreign, tensors: Mapping[str, Tensor], key_mapping: Any) -> None:
         self.model, self.foreign, self.format = model, foreign, LAYOUTS[foreign.format]
         self.weights: dict[str, QuantWeight] = {}
-        self.layouts: dict[str, Layout] = {}
+        self.layouts: dict[str, StackLayout] = {}
         self.used: set[str] = set()
         self.modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
@@ -100,11 +100,11 @@ class Reading:
         heights, stacks = [part.out_features for part in parts], possible_stacks(self.model)
         for name, route in merge.routes(self.model, heights).items():
             stack = stacks.get(name)
-            layout = Layout.of(stack, route.transposed) if route and stack is not None else None
+            layout = StackLayout.of(stack, route.transposed) if route and stack is not None else None
             if route and layout and route.rows.shape == layout[:2] and parts[0].in_features == layout.in_features:
                 experts = [exchange.gathered(name, parts.__getitem__, heights, rows) for rows in route.rows]
                 try:
-                    self.weights[packed_name(name)] = joined(exchange.with_like_zeros(experts))
+                    self.weights[packed_name(name)] = stack_weights(exchange.with_like_zeros(experts))
                 except ValueError as error:
                     raise ValueError(f"{name}: {error} transformers 4 keeps experts apart.") from error
                 self.layouts[packed_name(name)] = layout

@@ -11,7 +11,7 @@ from transformers.quantizers.auto import AutoHfQuantizer, register_quantization_
 
 from ..compat.call import current_call
 from ..compat.loader import HAS_CONVERSIONS
-from ..config import QUANT_METHOD, QuantConfig, merged
+from ..config import QUANT_METHOD, QuantConfig, merge_configs
 from ..formats.foreign import FORMATS, Foreign, understand
 from ..formats.native import read_index
 from . import side_files
@@ -42,7 +42,7 @@ def register(quantizer: type) -> None:
             return passed
         if method != QUANT_METHOD:
             raise already_quantized(method or "another library")
-        return merged(_as_config(quantization_config), _as_config(quantization_config_from_args))
+        return merge_configs(_as_config(quantization_config), _as_config(quantization_config_from_args))
 
     AutoHfQuantizer.merge_quantization_configs = classmethod(merge)
 

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from . import cpu, ops
-from .resident import Resident, as_floats
+from .resident import ResidentWeight, as_floats
 
 _CALL = f"Tensor index, int height, {ops._WEIGHT}"
 # Up to this many rows, sorting them by expert costs more than reading an expert twice now and then.
 MOST_UNSORTED = 16
 
 
-def one_expert(w: Resident, expert: int, height: int) -> Resident:
+def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
     """A view, in either layout."""
     size = height // 8 if w.is_tiled else height
     part = slice(expert * size, (expert + 1) * size)
     zero_point = None if w.zero_point is None else w.zero_point[part]
     input_scale = None if w.input_scale is None else w.input_scale[expert]
-    return Resident(w.qweight[part], w.scale[part], zero_point, input_scale, height, *w[5:])
+    return ResidentWeight(w.qweight[part], w.scale[part], zero_point, input_scale, height, *w[5:])
 
 
 def _chosen(index: Tensor, experts: int) -> list[int]:
@@ -43,7 +43,7 @@ def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor,
     return torch.cat([product(part, expert) for part, (expert, _) in zip(parts, runs, strict=True)])
 
 
-def _in_one_call(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
+def _in_one_call(x: Tensor, index: Tensor, height: int, w: ResidentWeight, int8: bool) -> Tensor:
     count, order = len(_chosen(index, w.out_features // height)), None
     if count > MOST_UNSORTED:
         index, order = index.sort(stable=True)
@@ -54,12 +54,19 @@ def _in_one_call(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool)
     return y if order is None else torch.empty_like(y).index_copy_(0, order, y)
 
 
-def _stack(w: Resident, height: int) -> tuple[Any, ...]:
+def _stack(w: ResidentWeight, height: int) -> tuple[Any, ...]:
     return cpu.isa, torch.get_num_threads(), *w[:3], None, *w[4:], height, w.input_scale
 
 
 def mixture(
-    x: Tensor, index: Tensor, shares: Tensor, first: Resident, last: Resident, experts: int, activation: int, int8: bool
+    x: Tensor,
+    index: Tensor,
+    shares: Tensor,
+    first: ResidentWeight,
+    last: ResidentWeight,
+    experts: int,
+    activation: int,
+    int8: bool,
 ) -> Tensor:
     """On the CPU, token by token: the MLPs of the experts in `index`, added up with `shares`. Both are `[n, k]`."""
     y = x.new_empty((len(x), last.out_features // experts))
@@ -68,7 +75,7 @@ def mixture(
     return y
 
 
-def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> Tensor:
+def _linear(x: Tensor, index: Tensor, height: int, w: ResidentWeight, int8: bool) -> Tensor:
     if not len(x):
         return x.new_empty((0, height))
     if w.is_tiled and x.dtype in cpu._DTYPES and (int8 or len(x) <= MOST_UNSORTED):
@@ -90,14 +97,14 @@ def _linear(x: Tensor, index: Tensor, height: int, w: Resident, int8: bool) -> T
     "hf_quant_plugin::expert_linear", mutates_args=(), schema=f"(Tensor x, bool int8, {_CALL}) -> Tensor"
 )
 def _linear_op(x: Tensor, int8: bool, index: Tensor, height: int, *weight: Any) -> Tensor:
-    return _linear(x, index, height, Resident(*weight), int8)
+    return _linear(x, index, height, ResidentWeight(*weight), int8)
 
 
 @torch.library.custom_op(
     "hf_quant_plugin::expert_input_grad", mutates_args=(), schema=f"(Tensor grad, {_CALL}) -> Tensor"
 )
 def _input_grad_op(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
-    w = Resident(*weight)
+    w = ResidentWeight(*weight)
     if not len(grad):
         return grad.new_empty((0, w.in_features))
     return by_expert(
@@ -112,7 +119,7 @@ def _linear_shape(x: Tensor, int8: bool, index: Tensor, height: int, *weight: An
 
 @_input_grad_op.register_fake
 def _input_grad_shape(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
-    return grad.new_empty((grad.shape[0], Resident(*weight).in_features))
+    return grad.new_empty((grad.shape[0], ResidentWeight(*weight).in_features))
 
 
 def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -129,7 +136,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _linear_op.register_autograd(_linear_backward, setup_context=_keep_packed_weight)
 
 
-def expert_linear(x: Tensor, w: Resident, index: Tensor, height: int, int8: bool) -> Tensor:
+def expert_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
     """`[n, height]`: row `i` is `x[i]` times the matrix of expert `index[i]`. No other expert is read."""
     if x.shape != (*index.shape, w.in_features) or not x.is_floating_point():
         raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..log import warn_once
 from ..tensor.weight import QuantWeight
 from . import cpu, reference
-from .resident import Resident
+from .resident import ResidentWeight
 from .triton import backend as gpu
 
 _WEIGHT = (
@@ -18,7 +18,7 @@ _WEIGHT = (
 )
 
 
-def kernel_name(device: torch.device | str | int, w: Resident | None = None) -> str:
+def kernel_name(device: torch.device | str | int, w: ResidentWeight | None = None) -> str:
     """What runs a layer on `device`. Given its weight, the answer is for that layer alone."""
     device = torch.device(device)
     if w is not None and w.shares_scales:
@@ -28,12 +28,12 @@ def kernel_name(device: torch.device | str | int, w: Resident | None = None) -> 
     return f"cpu-{cpu.ISAS[cpu.isa]}" if device.type == "cpu" and cpu.ISAS else "torch"
 
 
-def to_resident(weight: QuantWeight) -> Resident:
+def to_resident(weight: QuantWeight) -> ResidentWeight:
     """Repacks for the kernel of the device that the weight is on."""
     return (cpu if weight.qweight.is_cpu and cpu.ISAS and not weight.shares_scales else reference).to_resident(weight)
 
 
-def to_stored(w: Resident) -> QuantWeight:
+def to_stored(w: ResidentWeight) -> QuantWeight:
     """The checkpoint's layout, without the gain."""
     if w.is_tiled and not (w.qweight.is_cpu or w.qweight.is_meta):
         on_cpu: dict[str, Any] = {name: tensor.cpu() for name, tensor in w.tensors().items() if tensor is not None}
@@ -41,7 +41,7 @@ def to_stored(w: Resident) -> QuantWeight:
     return (cpu if w.is_tiled else reference).to_stored(w)
 
 
-def _for_its_device(w: Resident) -> Resident:
+def _for_its_device(w: ResidentWeight) -> ResidentWeight:
     """Code that moves a layer's tensors one by one, behind its back, takes the CPU's tiles to another device."""
     if w.qweight.is_cpu or not w.is_tiled:
         return w
@@ -52,14 +52,14 @@ def _for_its_device(w: Resident) -> Resident:
     return reference.to_resident(to_stored(w))._replace(gain=w.gain)
 
 
-def _warn_of_no_kernel(w: Resident) -> None:
+def _warn_of_no_kernel(w: ResidentWeight) -> None:
     if w.shares_scales:
         warn_once("no kernel runs groups that lie across outputs (HQQ's axis=0); using plain torch, which is slow.")
     else:
         warn_once(f"there is no kernel for {w.qweight.device.type} devices; using plain torch, which is slow.")
 
 
-def _for_cpu_kernel(w: Resident) -> Resident | None:
+def _for_cpu_kernel(w: ResidentWeight) -> ResidentWeight | None:
     """The weight in tiles, or None where the plain-torch path has to run it."""
     if w.is_tiled:
         return w
@@ -76,7 +76,7 @@ def _for_cpu_kernel(w: Resident) -> Resident | None:
     return cpu.to_resident(reference.to_stored(w))._replace(gain=w.gain)
 
 
-def _linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
+def _linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, int8: bool) -> Tensor:
     if x.is_cpu and w.is_tiled:
         return cpu.linear(x, w, bias, int8)
     if gpu.takes(w := _for_its_device(w)):
@@ -89,12 +89,12 @@ def _linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
     "hf_quant_plugin::linear", mutates_args=(), schema=f"(Tensor x, Tensor? bias, bool int8, {_WEIGHT}) -> Tensor"
 )
 def _linear_op(x: Tensor, bias: Tensor | None, int8: bool, *weight: Any) -> Tensor:
-    return _linear(x, Resident(*weight), bias, int8)
+    return _linear(x, ResidentWeight(*weight), bias, int8)
 
 
 @torch.library.custom_op("hf_quant_plugin::input_grad", mutates_args=(), schema=f"(Tensor grad, {_WEIGHT}) -> Tensor")
 def _input_grad_op(grad: Tensor, *weight: Any) -> Tensor:
-    w = _for_its_device(Resident(*weight))
+    w = _for_its_device(ResidentWeight(*weight))
     if gpu.takes(w):
         return gpu.input_grad(grad, w)
     tiled = _for_cpu_kernel(w)
@@ -103,7 +103,7 @@ def _input_grad_op(grad: Tensor, *weight: Any) -> Tensor:
 
 @torch.library.custom_op("hf_quant_plugin::rows", mutates_args=(), schema=f"(Tensor index, {_WEIGHT}) -> Tensor")
 def _rows_op(index: Tensor, *weight: Any) -> Tensor:
-    w = _for_its_device(Resident(*weight))
+    w = _for_its_device(ResidentWeight(*weight))
     if index.is_cpu and len(index):
         lowest, highest = (int(bound) for bound in index.aminmax())
         if lowest < 0 or highest >= w.out_features:
@@ -117,7 +117,8 @@ def _gpu_products_op(
 ) -> list[Tensor]:
     """Each layer gives its four tensors and its bias, its four sizes, and its gain."""
     weights = [
-        Resident._make((*tensors[5 * i : 5 * i + 4], *sizes[4 * i : 4 * i + 4], gain)) for i, gain in enumerate(gains)
+        ResidentWeight._make((*tensors[5 * i : 5 * i + 4], *sizes[4 * i : 4 * i + 4], gain))
+        for i, gain in enumerate(gains)
     ]
     return gpu.products(x, weights, tensors[4::5], activation)
 
@@ -129,17 +130,17 @@ def _gpu_products_shapes(x: Tensor, tensors: Any, sizes: Any, gains: Any, activa
 
 @_linear_op.register_fake
 def _linear_shape(x: Tensor, bias: Tensor | None, int8: bool, *weight: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], Resident(*weight).out_features))
+    return x.new_empty((*x.shape[:-1], ResidentWeight(*weight).out_features))
 
 
 @_input_grad_op.register_fake
 def _input_grad_shape(grad: Tensor, *weight: Any) -> Tensor:
-    return grad.new_empty((*grad.shape[:-1], Resident(*weight).in_features))
+    return grad.new_empty((*grad.shape[:-1], ResidentWeight(*weight).in_features))
 
 
 @_rows_op.register_fake
 def _rows_shape(index: Tensor, *weight: Any) -> Tensor:
-    return index.new_empty((index.shape[0], Resident(*weight).in_features), dtype=torch.float32)
+    return index.new_empty((index.shape[0], ResidentWeight(*weight).in_features), dtype=torch.float32)
 
 
 def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -157,7 +158,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _linear_op.register_autograd(_linear_backward, setup_context=_keep_packed_weight)
 
 
-def linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
+def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, int8: bool) -> Tensor:
     """`x @ w.T + bias`, in the dtype of `x`. `int8` lets the CPU kernel round `x`, unless it needs a gradient."""
     if x.shape[-1] != w.in_features or not x.is_floating_point():
         raise ValueError(f"The input is {x.dtype} {list(x.shape)}; this layer takes floats [..., {w.in_features}].")
@@ -172,7 +173,7 @@ def linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
 
 
 def _in_one_launch(
-    x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor | None], activation: str | None
+    x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], activation: str | None
 ) -> list[Tensor] | None:
     """None where `linear` has to take the layers in turn: off a GPU, for gradients, or to name a wrong input."""
     if not gpu.is_on_gpu(x) or not x.is_floating_point() or not weights:
@@ -190,7 +191,9 @@ def _in_one_launch(
     return _gpu_products_op(x, tensors, sizes, [w.gain for w in weights], activation)
 
 
-def linear_many(x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor | None], int8: bool) -> list[Tensor]:
+def linear_many(
+    x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], int8: bool
+) -> list[Tensor]:
     """`linear` for each of several layers that share an input. On a GPU they take one launch."""
     if (ys := _in_one_launch(x, weights, biases, None)) is not None:
         return ys
@@ -199,8 +202,8 @@ def linear_many(x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor 
 
 def gated_linear(
     x: Tensor,
-    gate: Resident,
-    up: Resident,
+    gate: ResidentWeight,
+    up: ResidentWeight,
     gate_bias: Tensor | None,
     up_bias: Tensor | None,
     activation: str,
@@ -216,7 +219,7 @@ def gated_linear(
     return reference.ACTIVATIONS[activation](linear(x, gate, gate_bias, int8)) * linear(x, up, up_bias, int8)
 
 
-def gpu_expert_linear(x: Tensor, w: Resident, expert_index: Tensor, rows: int) -> Tensor:
+def gpu_expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, rows: int) -> Tensor:
     """`y[i] = x[i] @ w[e * rows : (e + 1) * rows].T` for `e = expert_index[i]`, with no host sync.
 
     An index that names no expert gives zeros. This is the body of an op: it has no backward rule of its own.
@@ -232,14 +235,14 @@ def gpu_expert_linear(x: Tensor, w: Resident, expert_index: Tensor, rows: int) -
     return reference.expert_linear(x, w, expert_index, rows)
 
 
-def rows(w: Resident, index: Tensor) -> Tensor:
+def rows(w: ResidentWeight, index: Tensor) -> Tensor:
     """fp32 `[*index.shape, in]`."""
     if index.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"Indices must be int32 or int64, not {index.dtype}.")
     return _rows_op(index.reshape(-1), *w).view(*index.shape, w.in_features)
 
 
-def dequantize(w: Resident, dtype: torch.dtype) -> Tensor:
+def dequantize(w: ResidentWeight, dtype: torch.dtype) -> Tensor:
     """`[out, in]`."""
     if gpu.takes(w) and not torch.compiler.is_compiling() and type(w.qweight) in (Tensor, torch.nn.Parameter):
         return gpu.dequantize(w, dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..tensor.weight import KERNEL_TENSORS
 
 
-class Resident(NamedTuple):
+class ResidentWeight(NamedTuple):
     """The tensors of a `QuantWeight` in either layout, with what their shapes do not tell.
 
     The tensors say which layout they are in. A 2-D `qweight` is the checkpoint's, and a 4-D one is

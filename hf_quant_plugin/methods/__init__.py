@@ -1,16 +1,58 @@
-"""Ways to round a matrix. Each is mathematics on tensors: `[out, in]` in, a `QuantWeight` out."""
+"""Ways to round a matrix, and the one table of them.
+
+Each method is mathematics on tensors. The table imports no torch, so that the command can read it at once.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from ..tensor.weight import QuantWeight, Scheme
-from .hqq import hqq
-from .rtn import rtn
-from .sinq import sinq
+    from ..tensor.weight import QuantWeight, Scheme
 
-DATA_FREE: dict[str, Callable[[Tensor, Scheme], QuantWeight]] = {"rtn": rtn, "hqq": hqq, "sinq": sinq}
-BEST_DATA_FREE = "sinq"
-CALIBRATED = ("awq", "gptq", "tuned")
-BEST_ONE_PASS = "gptq"
-WITH_INPUT_SCALE = frozenset({"sinq"})
+
+@dataclass(frozen=True)
+class Method:
+    """What the rest of the package needs to know about a method."""
+
+    # "file:function" in this folder, which rounds an `[out, in]` matrix without data.
+    # A method that needs data uses it for the layers that its samples do not reach.
+    rounding: str = "search:quantize_with_range_search"
+    driver: str | None = None  # the file in calibration/ that runs it block by block, if it needs data
+    has_input_scale: bool = False
+    has_fractional_zero_points: bool = False
+    compensates_errors: bool = False  # passes each input's rounding error on to the others, as GPTQ does
+    folds_scales: bool = False  # takes `awq_results` and `scale_only`
+    learns: bool = False  # takes `tuning_steps`, and holds out samples to check itself on
+    # For the dry run's estimate, fitted to timings of Llama blocks on a CPU.
+    forward_passes: float = 0.0  # the cost of one token, in dense forward passes
+    roundings: float = 1.0  # the cost of one weight, in calls of `quantize`
+
+    @property
+    def needs_data(self) -> bool:
+        return self.driver is not None
+
+    def quantize(self, weight: "Tensor", scheme: "Scheme") -> "QuantWeight":
+        """Rounds an `[out, in]` matrix without data."""
+        function: Callable[[Tensor, Scheme], QuantWeight] = resolve_name(f"{__name__}.{self.rounding}")
+        return function(weight, scheme)
+
+
+METHODS = {
+    "rtn": Method("rtn:rtn"),
+    "hqq": Method("hqq:hqq", has_fractional_zero_points=True),
+    "sinq": Method("sinq:sinq", has_input_scale=True, has_fractional_zero_points=True),
+    "awq": Method(driver="awq", folds_scales=True, forward_passes=2.0, roundings=26.0),
+    "gptq": Method(driver="gptq", compensates_errors=True, forward_passes=4.5, roundings=9.0),
+    "tuned": Method(driver="tuning", compensates_errors=True, learns=True, forward_passes=4.5, roundings=9.0),
+}
+# What `method="auto"` stands for.
+DEFAULT_WITHOUT_DATA, DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES = "sinq", "gptq", "awq"
+
+
+def method_traits(name: str) -> Method:
+    """A name that is not in the table, such as that of an imported checkpoint, has no special trait."""
+    return METHODS.get(name, Method())

@@ -66,5 +66,5 @@ def search_clip(weight: Tensor, scheme: Scheme, hessian: Tensor) -> Tensor:
     return best.transpose(0, 1).contiguous()
 
 
-def clipped(weight: Tensor, limits: Tensor, group_size: int) -> Tensor:
+def clip_weight(weight: Tensor, limits: Tensor, group_size: int) -> Tensor:
     return in_groups(weight, group_size).clamp(limits[..., :1], limits[..., 1:]).flatten(1)[:, : weight.shape[1]]

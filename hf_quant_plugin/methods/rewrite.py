@@ -16,7 +16,7 @@ from .search import search_range
 _SMALL_CHANGE = 0.4
 
 
-def rescaled(weight: QuantWeight, factor: float) -> QuantWeight:
+def rescale_weight(weight: QuantWeight, factor: float) -> QuantWeight:
     """`weight * factor`, with the same codes."""
     if weight.input_scale is not None:
         return replace(weight, input_scale=weight.input_scale * factor)
@@ -35,7 +35,7 @@ def uniform_factor(old: Tensor, new: Tensor) -> float | None:
     return factor if close else None
 
 
-def rewritten(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bool = False) -> QuantWeight:
+def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bool = False) -> QuantWeight:
     """`values` under the scheme of `weight`. A group with nothing `changed` in it keeps its grid and codes.
 
     The old values lie on the grid, so a small change to them would be rounded away. `unbiased` keeps it on
@@ -44,10 +44,10 @@ def rewritten(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bo
     if not all_finite(values):
         raise ValueError("Cannot write NaN or infinite values to a quantized weight. It is unchanged.")
     if (order := weight.input_order) is not None:
-        in_order = rewritten(replace(weight, input_order=None), values[:, order], changed[:, order], unbiased)
+        in_order = requantize(replace(weight, input_order=None), values[:, order], changed[:, order], unbiased)
         return replace(in_order, input_order=order)
     if weight.shares_scales:
-        return _rewritten_across_outputs(weight, values, changed, unbiased)
+        return _requantize_across_outputs(weight, values, changed, unbiased)
     scheme, input_scale = weight.scheme, weight.input_scale
     touched = in_groups(changed, scheme.group_size).any(-1)
     zero = weight.zero()
@@ -83,13 +83,13 @@ def _dithered(weight: QuantWeight, values: Tensor, touched: Tensor) -> tuple[Ten
     return values + noise.sub_(0.5).mul_(step).mul_(weight.per_input(chosen)), chosen
 
 
-def _rewritten_across_outputs(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bool) -> QuantWeight:
+def _requantize_across_outputs(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bool) -> QuantWeight:
     """Makes each group a row of its own, rewrites those, and puts them back."""
     size = weight.out_features // len(weight.scale)
     codes, values, changed = (each.reshape(size, -1).T for each in (weight.codes(), values, changed))
     zero_point = None if weight.zero_point is None else weight.zero_point.reshape(-1, 1)
     rows = QuantWeight(pack(codes, weight.bits), weight.scale.reshape(-1, 1), zero_point, None, size, weight.bits, size)
-    rows = rewritten(rows, values, changed, unbiased)
+    rows = requantize(rows, values, changed, unbiased)
     return replace(
         weight,
         qweight=pack(rows.codes().T.reshape(-1, weight.in_features), weight.bits),

@@ -53,7 +53,7 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
     return Grid(best.scale * start.scale, best.zero)
 
 
-def searched(weight: Tensor, scheme: Scheme) -> QuantWeight:
+def quantize_with_range_search(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """The best that needs neither data nor an input scale: for a layer that calibration does not reach."""
 
     def fit(groups: Tensor, _: slice) -> Grid:

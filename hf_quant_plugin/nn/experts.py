@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from ..compat.experts import use_batched_products, use_own_products
 from ..kernels import ops
 from ..kernels.experts import expert_linear, one_expert
-from ..structure.stacks import Layout, packed_name
+from ..structure.stacks import StackLayout, packed_name
 from ..tensor.weight import QuantWeight, in_input_order
 from .layer import QuantLayer, QuantState
 from .stack_view import StackView
@@ -20,7 +20,7 @@ from .stack_view import StackView
 class QuantExperts(QuantLayer):
     """Holds `[experts * height, in]` as one weight, whose `input_scale` and `input_order` are `[experts, in]`."""
 
-    def __init__(self, layout: Layout, weight: QuantWeight, dtype: torch.dtype) -> None:
+    def __init__(self, layout: StackLayout, weight: QuantWeight, dtype: torch.dtype) -> None:
         super().__init__()
         self.layout, self.bias = layout, None
         self.quant = QuantState(*layout.packed_shape, weight.bits, weight.group_size, dtype)
@@ -89,7 +89,7 @@ class QuantExperts(QuantLayer):
         return f"{experts} x {rows} x {columns}, bits={q.bits}, group_size={q.group_size}"
 
 
-def joined(weights: Sequence[QuantWeight]) -> QuantWeight:
+def stack_weights(weights: Sequence[QuantWeight]) -> QuantWeight:
     """One weight for each expert -> the weight of their stack."""
     first = weights[0]
     if len({(w.scheme, w.out_features, w.in_features) for w in weights}) > 1:
@@ -110,7 +110,7 @@ def joined(weights: Sequence[QuantWeight]) -> QuantWeight:
     return replace(first, **fields)
 
 
-def each_matrix(stack: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+def each_matrix(stack: Tensor, layout: StackLayout) -> tuple[Tensor, ...]:
     """Views of a dense stack, as `[rows, in]`."""
     return (stack.mT if layout.transposed else stack).unbind()
 
@@ -125,7 +125,7 @@ def replace_stack(model: nn.Module, name: str, layer: Any) -> None:
     use_batched_products(holder)
 
 
-def pack_stack(model: nn.Module, name: str, layout: Layout, weight: QuantWeight) -> QuantExperts:
+def pack_stack(model: nn.Module, name: str, layout: StackLayout, weight: QuantWeight) -> QuantExperts:
     """`quantize_layer`, for the stack called `name`."""
     path, _, leaf = name.rpartition(".")
     layer = QuantExperts(layout, weight, getattr(model.get_submodule(path), leaf).dtype)

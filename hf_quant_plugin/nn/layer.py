@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..kernels import ops, reference
-from ..kernels.resident import Resident
+from ..kernels.resident import ResidentWeight
 from ..log import warn_once
-from ..methods.rewrite import rescaled, rewritten, uniform_factor
+from ..methods.rewrite import requantize, rescale_weight, uniform_factor
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, in_input_order, in_stored_order
 from .lazy_weight import LazyWeight, model_is_running
-from .shards import is_sharded, sharded_like, whole
+from .shards import gather_shards, is_sharded, sharded_like
 
 ANCHOR = "dtype_anchor"  # see convert.anchor_dtype
 _NO_ADAPTER = (
@@ -55,7 +55,7 @@ class QuantState:
     loading: bool = True  # transformers initialises modules after it loads them; those writes are dropped
     has_adapter: bool = False  # the model has one, here or elsewhere
     is_shard: bool = False  # this is one rank's part of a tensor-parallel layer
-    unbiased_writes: bool = False  # see `rewritten`
+    unbiased_writes: bool = False  # see `requantize`
     writes: Writes = field(default_factory=Writes)
 
 
@@ -66,11 +66,11 @@ class QuantLayer(nn.Module):
     bias: Any
     transposed: ClassVar[bool] = False  # whether `.weight` is [in, out]
 
-    def resident(self) -> Resident:
+    def resident(self) -> ResidentWeight:
         p: Any = self._parameters
         q = self.quant
         tensors = (p["qweight"], p["scale"], p["zero_point"], p["input_scale"])
-        return Resident(*tensors, q.out_features, q.in_features, q.bits, q.group_size, q.gain)
+        return ResidentWeight(*tensors, q.out_features, q.in_features, q.bits, q.group_size, q.gain)
 
     @property
     def order(self) -> Tensor | None:
@@ -82,13 +82,13 @@ class QuantLayer(nn.Module):
         """Whether `resident()` is the whole of the weight, with its groups along the inputs."""
         return self.order is None and not self.resident().shares_scales
 
-    def _gathered(self) -> Resident:
+    def _gathered(self) -> ResidentWeight:
         """`resident()`, outside a forward pass. Under FSDP2 every rank must call it."""
         w = self.resident()
-        return w._replace(**{name: whole(tensor) for name, tensor in w.tensors().items()})
+        return w._replace(**{name: gather_shards(tensor) for name, tensor in w.tensors().items()})
 
     def stored(self) -> QuantWeight:
-        w, order = self._gathered(), whole(self.order)
+        w, order = self._gathered(), gather_shards(self.order)
         device = w.qweight.device
         if w.is_tiled and device.type not in ("cpu", "meta"):  # something moved the tensors behind the layer's back
             on_cpu: dict[str, Any] = {name: t.cpu() for name, t in w.tensors().items() if t is not None}
@@ -125,7 +125,7 @@ class QuantLayer(nn.Module):
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values of `.weight`."""
-        dense = in_input_order(ops.dequantize(self._gathered(), dtype or self.quant.dtype), whole(self.order))
+        dense = in_input_order(ops.dequantize(self._gathered(), dtype or self.quant.dtype), gather_shards(self.order))
         return dense.T.contiguous() if self.transposed else dense
 
     def hold(self, tensors: dict[str, Tensor | None] | dict[str, Tensor]) -> None:
@@ -215,7 +215,7 @@ class QuantLayer(nn.Module):
             # The model does not save that it did this, and will do it again after a reload.
             self.quant.gain *= factor
         else:
-            self.store(rescaled(self.stored(), factor))
+            self.store(rescale_weight(self.stored(), factor))
 
     def write(self, values: Tensor) -> None:
         """Makes `values` the weight, rounding again only the groups that differ."""
@@ -235,7 +235,7 @@ class QuantLayer(nn.Module):
             self.rescale(factor)
             return
         wanted, changed = (new.T, (new != old).T) if self.transposed else (new, new != old)
-        self.store(rewritten(self.stored(), wanted.float() / self.quant.gain, changed, self.quant.unbiased_writes))
+        self.store(requantize(self.stored(), wanted.float() / self.quant.gain, changed, self.quant.unbiased_writes))
         asked, made = new.float() - old.float(), self.dense(old.dtype).float() - old.float()
         products = (new.float().square(), (asked - made).square(), asked.square(), asked * made)
         self.quant.writes += Writes(*(each.sum().item() for each in products))
@@ -278,7 +278,9 @@ class QuantLayer(nn.Module):
         *_, errors = args
         if (anchor := self._parameters.get(ANCHOR)) is not None:
             state_dict[prefix + ANCHOR] = anchor
-        incoming = {name: whole(state_dict[prefix + name]) for name in TENSOR_NAMES if prefix + name in state_dict}
+        incoming = {
+            name: gather_shards(state_dict[prefix + name]) for name in TENSOR_NAMES if prefix + name in state_dict
+        }
         if not incoming and prefix + "weight" not in state_dict:
             super()._load_from_state_dict(state_dict, prefix, *args)
             return

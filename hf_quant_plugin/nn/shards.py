@@ -9,7 +9,7 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")  # some builds of torch have no DTensor to import
 
 
-def whole(tensor: Any) -> Any:
+def gather_shards(tensor: Any) -> Any:
     """Gathers a sharded tensor, which every rank must do together. Anything else passes through."""
     return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
 

@@ -11,7 +11,7 @@ from .roles import in_block
 _PREFIX = "packed_"
 
 
-class Layout(NamedTuple):
+class StackLayout(NamedTuple):
     """A stack is `[experts, rows, in]`, or `[experts, in, rows]` if `transposed`."""
 
     experts: int
@@ -20,9 +20,9 @@ class Layout(NamedTuple):
     transposed: bool
 
     @staticmethod
-    def of(stack: Tensor, transposed: bool) -> "Layout":
+    def of(stack: Tensor, transposed: bool) -> "StackLayout":
         experts, rows, columns = stack.shape
-        return Layout(experts, columns, rows, True) if transposed else Layout(experts, rows, columns, False)
+        return StackLayout(experts, columns, rows, True) if transposed else StackLayout(experts, rows, columns, False)
 
     @property
     def height(self) -> int:
@@ -56,7 +56,7 @@ def possible_stacks(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
-def find_stacks(model: Any) -> dict[str, Layout]:
+def find_stacks(model: Any) -> dict[str, StackLayout]:
     """Those in a block that are as long as one of the config's numbers of experts.
 
     Which axis takes the inputs is a guess, unless the holder declares it. A wrong one costs only speed.
@@ -78,7 +78,7 @@ def find_stacks(model: Any) -> dict[str, Layout]:
         guess = _looks_transposed(list(family.values()), widths)
         for name, member in family.items():
             holder = model.get_submodule(name.rpartition(".")[0])
-            found[name] = Layout.of(member, getattr(holder, "is_transposed", guess))
+            found[name] = StackLayout.of(member, getattr(holder, "is_transposed", guess))
     return found
 
 

@@ -18,7 +18,7 @@ from hf_quant_plugin import QuantConfig
 from hf_quant_plugin.calibration import ranks, replay
 from hf_quant_plugin.integration.distributed import CAN_DEFER
 from hf_quant_plugin.nn.layer import QuantLayer
-from hf_quant_plugin.nn.shards import is_sharded, whole
+from hf_quant_plugin.nn.shards import gather_shards, is_sharded
 
 CHECKS = {}
 EXACT = {"int8_activations": False, "fuse": False}
@@ -70,13 +70,15 @@ def with_lora(base, **options):
 def trained(model, ids):
     """How far two steps move each trainable parameter."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    start = [whole(parameter).detach().clone() for parameter in parameters]
+    start = [gather_shards(parameter).detach().clone() for parameter in parameters]
     optimiser = torch.optim.SGD(parameters, lr=0.1)
     for _ in range(2):
         model.train()(input_ids=ids, labels=ids).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-    return torch.cat([(whole(now).detach() - then).flatten() for now, then in zip(parameters, start, strict=True)])
+    return torch.cat(
+        [(gather_shards(now).detach() - then).flatten() for now, then in zip(parameters, start, strict=True)]
+    )
 
 
 def own_row():
@@ -124,7 +126,7 @@ def fsdp2_mixed_precision_leaves_the_scales_alone(folder):
 def fsdp2_state_dicts_are_in_the_checkpoints_layout(folder):
     source, single = (with_lora(quantize(folder / "llama", method="hqq", **EXACT)).eval() for _ in range(2))
     state, expected = fully_sharded(source).state_dict(), single.state_dict()
-    assert all(is_sharded(state[name]) and torch.equal(whole(state[name]), expected[name]) for name in expected)
+    assert all(is_sharded(state[name]) and torch.equal(gather_shards(state[name]), expected[name]) for name in expected)
     target = fully_sharded(with_lora(quantize(folder / "llama", method="rtn", **EXACT)).eval())
     target.load_state_dict(state)
     assert torch.equal(logits(target), logits(single))

@@ -19,7 +19,7 @@ from support.models import KINDS, quantize
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_quant_plugin.integration.parallel import columns
-from hf_quant_plugin.methods import sinq
+from hf_quant_plugin.methods.sinq import sinq
 from hf_quant_plugin.tensor.weight import Scheme
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
-from hf_quant_plugin.methods import DATA_FREE
+from hf_quant_plugin.methods.rtn import rtn
 from hf_quant_plugin.nn.layer import QuantLayer
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -111,12 +111,12 @@ def test_a_new_task_head_stays_dense(tiny):
 def test_no_dense_weight_outlives_its_turn(tiny, monkeypatch):
     seen, alive = [], []
 
-    def method(weight, scheme, rtn=DATA_FREE["rtn"]):
+    def method(weight, scheme, rtn=rtn):
         alive.append(sum(earlier() is not None for earlier in seen))
         seen.append(weakref.ref(weight))
         return rtn(weight, scheme)
 
-    monkeypatch.setitem(DATA_FREE, "rtn", method)
+    monkeypatch.setattr("hf_quant_plugin.methods.rtn.rtn", method)
     quantize(tiny(), torch.bfloat16, method="rtn")
     assert len(alive) == 14 and max(alive) <= 1
 

@@ -8,12 +8,12 @@ from support.oracle import assert_product, decode, random_weight
 
 from hf_quant_plugin.kernels import ops, reference
 from hf_quant_plugin.kernels.experts import expert_linear
-from hf_quant_plugin.nn.experts import joined
+from hf_quant_plugin.nn.experts import stack_weights
 
 
 def stack(experts=4, rows=13, in_=70, bits=3, group_size=32, **options):
     weights = [random_weight(rows, in_, bits, min(group_size, in_), **options) for _ in range(experts)]
-    return weights, joined(weights), -(-rows // 8) * 8
+    return weights, stack_weights(weights), -(-rows // 8) * 8
 
 
 @given(
@@ -39,7 +39,7 @@ def test_each_expert_has_its_own_float_zero_points(dtype):
     weights = [replace(each, zero_point=torch.randn(each.scale.shape).to(dtype)) for each in stack()[0]]
     x, index = torch.randn(5, 70), torch.tensor([3, 1, 1, 0, 2])
     expected = torch.einsum("ni,noi->no", x, torch.stack([each.dequantize() for each in weights])[index])
-    found = expert_linear(x, ops.to_resident(joined(weights)), index, 16, False)[:, :13]
+    found = expert_linear(x, ops.to_resident(stack_weights(weights)), index, 16, False)[:, :13]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from hf_quant_plugin.fusion.find_attention import rotate
 from hf_quant_plugin.kernels import cpu
 from hf_quant_plugin.kernels.cpu import fused
-from hf_quant_plugin.methods import DATA_FREE
+from hf_quant_plugin.methods.rtn import rtn
 from hf_quant_plugin.tensor.weight import Scheme
 
 DTYPES = st.sampled_from(fused.DTYPES)
@@ -38,9 +38,7 @@ def check(found, expected):
 
 def make_layer(draw, out_features, in_features, dtype):
     """As the kernel takes it, and as a function."""
-    weight = DATA_FREE["rtn"](
-        torch.randn(out_features, in_features), Scheme(draw(st.integers(2, 8)), 32).fitted(in_features)
-    )
+    weight = rtn(torch.randn(out_features, in_features), Scheme(draw(st.integers(2, 8)), 32).fitted(in_features))
     if draw(st.booleans()):
         weight = replace(weight, input_order=torch.randperm(in_features).int())
     bias, w = torch.randn(out_features).to(dtype) if draw(st.booleans()) else None, cpu.to_resident(weight)

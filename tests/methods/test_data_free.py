@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.models import relative_error
 
-from hf_quant_plugin.methods import DATA_FREE, hqq, rtn, sinq
+from hf_quant_plugin.methods.hqq import hqq
+from hf_quant_plugin.methods.rtn import rtn
+from hf_quant_plugin.methods.sinq import sinq
 from hf_quant_plugin.tensor.weight import Scheme
 
-each_method = pytest.mark.parametrize("method", DATA_FREE.values())
+each_method = pytest.mark.parametrize("method", [rtn, hqq, sinq])
 
 
 @given(st.integers(2, 8), st.integers(1, 100), st.integers(1, 100), st.booleans())

@@ -2,8 +2,8 @@ import pytest
 import torch
 from support.models import relative_error
 
-from hf_quant_plugin.methods import rtn
 from hf_quant_plugin.methods.gptq import factorise, gptq
+from hf_quant_plugin.methods.rtn import rtn
 from hf_quant_plugin.tensor.weight import Scheme
 
 

@@ -13,7 +13,7 @@ from ...tensor.packing import packed_words
 from ...tensor.weight import QuantWeight
 from .. import reference
 from ..huge_pages import empty_words
-from ..resident import Resident, as_bytes, as_floats
+from ..resident import ResidentWeight, as_bytes, as_floats
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 # With exact activations and more rows than this, torch's matmul on dequantized slabs is faster.
@@ -51,7 +51,7 @@ def _untile_groups(values: Tensor, out_features: int) -> Tensor:
     return values.transpose(1, 2).reshape(-1, values.shape[1])[:out_features].contiguous()
 
 
-def to_resident(weight: QuantWeight) -> Resident:
+def to_resident(weight: QuantWeight) -> ResidentWeight:
     w = reference.to_resident(weight)
     tiles = empty_words((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
     _C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
@@ -65,7 +65,7 @@ def to_resident(weight: QuantWeight) -> Resident:
     )
 
 
-def to_stored(w: Resident) -> QuantWeight:
+def to_stored(w: ResidentWeight) -> QuantWeight:
     stream = w.qweight.new_empty((w.out_features, packed_words(w.in_features, w.bits)))
     if not stream.is_meta:
         _C.repack(torch.get_num_threads(), stream, w.qweight, w.out_features, w.in_features, w.bits, False)
@@ -75,13 +75,13 @@ def to_stored(w: Resident) -> QuantWeight:
     return reference.to_stored(w._replace(qweight=stream, scale=scale, zero_point=zero_point))
 
 
-def rows(w: Resident, index: Tensor) -> Tensor:
+def rows(w: ResidentWeight, index: Tensor) -> Tensor:
     dense = index.new_empty((len(index), w.in_features), dtype=torch.float32)
     _C.rows(isa, torch.get_num_threads(), *w, index.long().contiguous(), dense, len(index))
     return dense
 
 
-def linear(x: Tensor, w: Resident, bias: Tensor | None, int8: bool) -> Tensor:
+def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, int8: bool) -> Tensor:
     count, dtype = x.numel() // w.in_features, _DTYPES.get(x.dtype)
     if dtype is None or (not int8 and count > _MAX_EXACT_ROWS):
         return reference.linear(x, w, bias, rows)

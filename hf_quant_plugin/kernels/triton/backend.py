@@ -13,7 +13,7 @@ from ...log import warn_once
 from ...tensor.packing import packed_words
 from ...tensor.weight import row_slabs
 from .. import reference
-from ..resident import Resident
+from ..resident import ResidentWeight
 from . import variants
 from .variants import Form, Layer, Variant, ceil_div
 
@@ -37,11 +37,11 @@ def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda  # AMD's too
 
 
-def takes(w: Resident) -> bool:
+def takes(w: ResidentWeight) -> bool:
     return is_on_gpu(w.qweight) and not w.is_tiled and not w.shares_scales
 
 
-def kernel_name(device: int, w: Resident | None = None) -> str:
+def kernel_name(device: int, w: ResidentWeight | None = None) -> str:
     """What runs `w`, or any layer, as far as first uses have shown."""
     if find_spec("triton") is None:
         return f"torch ({_NO_TRITON})"
@@ -134,7 +134,7 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _operand(w: Resident, bias: Tensor | None, dtype: torch.dtype) -> tuple[_Facts, Layer]:
+def _operand(w: ResidentWeight, bias: Tensor | None, dtype: torch.dtype) -> tuple[_Facts, Layer]:
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     facts: list[Any] = [w.out_features, w.in_features, w.bits, w.group_size]
@@ -165,7 +165,7 @@ def _plan(
 
 
 def products(
-    x: Tensor, weights: Sequence[Resident], biases: Sequence[Tensor | None], activation: str | None = None
+    x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], activation: str | None = None
 ) -> list[Tensor]:
     """`x @ w.T + bias` for each weight. With an activation, one result from two: `activation(first) * second`."""
     device, dtype, facts, layers = x.get_device(), x.dtype, [], []
@@ -186,7 +186,7 @@ def products(
     return [reference.ACTIVATIONS[activation](ys[0]).mul_(ys[1])] if activation else ys
 
 
-def _fill(dense: Tensor, w: Resident, start: int = 0, index: Tensor | None = None) -> Tensor:
+def _fill(dense: Tensor, w: ResidentWeight, start: int = 0, index: Tensor | None = None) -> Tensor:
     """Fills `dense` with the rows of `w` from `start` on, or with those that `index` names."""
     facts, layer = _operand(w, None, dense.dtype)
     form = _form(facts, dense.get_device())
@@ -202,14 +202,14 @@ def _fill(dense: Tensor, w: Resident, start: int = 0, index: Tensor | None = Non
     return dense
 
 
-def _slabs(w: Resident, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _slabs(w: ResidentWeight, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Runs of rows with their dense values, which last until the next run."""
     slabs = list(row_slabs(w.out_features, w.in_features, _SLAB_ELEMENTS))
     room = like.new_empty((slabs[0].stop, w.in_features))
     return ((slab, _fill(room[: slab.stop - slab.start], w, slab.start)) for slab in slabs)
 
 
-def _dense_linear(x: Tensor, w: Resident, bias: Tensor | None) -> Tensor:
+def _dense_linear(x: Tensor, w: ResidentWeight, bias: Tensor | None) -> Tensor:
     y = x.new_empty((*x.shape[:-1], w.out_features))
     inputs, outputs = x.reshape(-1, w.in_features), y.view(-1, w.out_features)
     for slab, dense in _slabs(w, x):
@@ -220,7 +220,7 @@ def _dense_linear(x: Tensor, w: Resident, bias: Tensor | None) -> Tensor:
     return y
 
 
-def input_grad(grad: Tensor, w: Resident) -> Tensor:
+def input_grad(grad: Tensor, w: ResidentWeight) -> Tensor:
     """`grad @ w`. The slabs of a large weight are added in fp32."""
     flat, total = grad.reshape(-1, w.out_features), None
     with torch.autocast(grad.device.type, enabled=False):
@@ -231,18 +231,18 @@ def input_grad(grad: Tensor, w: Resident) -> Tensor:
     return total.to(grad.dtype).view(*grad.shape[:-1], w.in_features)
 
 
-def rows(w: Resident, index: Tensor) -> Tensor:
+def rows(w: ResidentWeight, index: Tensor) -> Tensor:
     """fp32 `[len(index), in]`. As in `nn.Embedding`, an index outside the table fails an assertion on the device."""
     index = _aligned(index.long())
     torch._assert_async(((index >= 0) & (index < w.out_features)).all(), "An index is outside the embedding table.")
     return _fill(index.new_empty((len(index), w.in_features), dtype=torch.float32), w, index=index)
 
 
-def dequantize(w: Resident, dtype: torch.dtype) -> Tensor:
+def dequantize(w: ResidentWeight, dtype: torch.dtype) -> Tensor:
     return _fill(w.qweight.new_empty((w.out_features, w.in_features), dtype=dtype), w)
 
 
-def expert_linear(x: Tensor, w: Resident, expert_index: Tensor, height: int) -> Tensor:
+def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int) -> Tensor:
     facts, layer = _operand(w, None, x.dtype)
     form, experts = _form(facts, x.get_device()), w.out_features // height
     with cuda.device(x.get_device()):

@@ -8,7 +8,8 @@ from support.on_gpu import assert_close, layer
 
 from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.kernels import ops, reference
-from hf_quant_plugin.methods import DATA_FREE
+from hf_quant_plugin.methods import METHODS
+from hf_quant_plugin.methods.rtn import rtn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 ROWS = (1, 4, 16, 64, 300)
@@ -118,15 +119,17 @@ def test_a_model_that_accelerate_moves_later_is_right(launches, tiny):
 
 
 def test_weights_bound_for_the_cpu_are_quantized_on_the_gpu(device, tiny, monkeypatch):
-    seen, rtn = set(), DATA_FREE["rtn"]
-    monkeypatch.setitem(DATA_FREE, "rtn", lambda dense, scheme: seen.add(dense.device.type) or rtn(dense, scheme))
+    seen = set()
+    monkeypatch.setattr(
+        "hf_quant_plugin.methods.rtn.rtn", lambda dense, scheme: seen.add(dense.device.type) or rtn(dense, scheme)
+    )
     model = quantize(tiny(), method="rtn")
     assert seen == {"cuda"} and all(parameter.is_cpu for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("method", ["sinq", "hqq", "awq", "gptq", "tuned"])
 def test_each_method_runs_on_the_gpu(launches, tiny, method):
-    data = {} if method in DATA_FREE else {"calibration": torch.randint(3, 123, (8, 32)).tolist()}
+    data = {} if not METHODS[method].needs_data else {"calibration": torch.randint(3, 123, (8, 32)).tolist()}
     config = QuantConfig(method=method, bits=8, **data, **({"tuning_steps": 4} if method == "tuned" else {}))
     model = load(tiny(), quantization_config=config, device_map="cuda")
     assert relative_error(logits(model), logits(load(tiny()))) < 0.02
