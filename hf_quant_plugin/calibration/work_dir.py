@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from .. import atomic
 from ..tensor.weight import KERNEL_TENSORS, QuantWeight
 from . import ranks
 
@@ -44,11 +44,7 @@ class WorkDir:
 
     def write(self, name: str, data: bytes) -> None:
         """A file is either whole or absent."""
-        with open(partial := self.path / f"{name}.partial", "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        atomic.write_bytes(self.path / name, data)
 
     def find(self, name: str) -> Path | None:
         path = self.path / name

@@ -13,6 +13,7 @@ from typing import Any
 
 from huggingface_hub import constants
 
+from .. import atomic
 from ..config import QuantConfig, resolve_defaults
 from ..exports import exporting
 from ..reports import card
@@ -201,7 +202,7 @@ def _reserve_disk(job: Job, reserved: Counter[Any]) -> None:
             needs.append((Path(constants.HF_HUB_CACHE), job.original_size()))
     wanted = Counter({source: 1}) + reserved
     for path, size in needs:
-        disk = exporting.nearest_existing(path.resolve())
+        disk = atomic.nearest_existing(path.resolve())
         wanted[device := disk.stat().st_dev] += int(size * _MARGIN)
         if wanted[device] > (free := shutil.disk_usage(disk).free):
             raise OSError(f"This needs {megabytes(wanted[device])} on the disk of {disk}; {megabytes(free)} is free.")

@@ -7,6 +7,7 @@ from math import nan, prod
 from pathlib import Path
 from typing import Any
 
+from .. import atomic
 from ..reports.layer_table import BLOCK_NUMBER, LayerReport, Report
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -106,9 +107,5 @@ def _colours() -> Any:
 
 
 def _save(figure: Any, path: Path) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with atomic.replacing_file(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=110)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

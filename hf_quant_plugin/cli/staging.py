@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..exports.exporting import nearest_existing
+from .. import atomic
 from . import record
 
 
@@ -29,7 +29,7 @@ class Stage:
 
     def check(self) -> None:
         """Refuses a place that holds anything but an earlier result, or that cannot be written."""
-        target, parent = self.target, nearest_existing(self.target.parent)
+        target, parent = self.target, atomic.nearest_existing(self.target.parent)
         if target.is_file() or (target.is_dir() and any(target.iterdir()) and not (target / record.NAME).exists()):
             raise FileExistsError(f"{target} exists, and hf-quant did not write it. Name a new or empty folder.")
         if Path.cwd().is_relative_to(target) or os.path.ismount(target):
@@ -52,7 +52,7 @@ class Stage:
                 try:
                     self._tidy(old)  # after a run that was killed
                     yield new
-                    _flush(new)
+                    atomic.flush(new)
                     self.check()
                     if self.target.exists():
                         self.target.rename(old)
@@ -70,11 +70,3 @@ class Stage:
         for folder in self._root.iterdir():  # an export stages its own output beside `new`
             if folder.is_dir() and not folder.name.startswith("work-"):
                 shutil.rmtree(folder)
-
-
-def _flush(folder: Path) -> None:
-    """A full disk may only show now. And without this, a crash could keep the rename but lose the data."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with open(path, "r+b") as file:
-                os.fsync(file.fileno())

@@ -2,16 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import atomic
 from ..compat.portable import save_tokenizer
 from ..config import suggestion
 from ..data.tokenizer import load_tokenizer
@@ -52,7 +51,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str) -> None:
     else:
         _check_stands_alone(model, owner)
         write = writing.writer(owner, format)
-    with torch.no_grad(), _all_or_nothing(path) as folder:
+    with torch.no_grad(), atomic.creating_folder(path) as folder:
         write(folder)
         _add_tokenizer(owner, folder)
 
@@ -81,27 +80,6 @@ def _check_stands_alone(model: nn.Module, owner: Any) -> None:
         raise ValueError("This model is sharded over processes. Save it, and export it from one process.")
     if any(isinstance(layer, QuantLayer) and layer.quant.gain != 1 for layer in owner.modules()):
         remote_code.check_no_dense_rescale(owner, owner.hf_quantizer._write_counts)
-
-
-def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.absolute().parents) if each.exists())
-
-
-@contextmanager
-def _all_or_nothing(path: Path) -> Iterator[Path]:
-    """A folder whose files reach `path` only if the block ends well."""
-    # An existing folder may be a mount point or the working directory, so it is filled and not replaced.
-    with TemporaryDirectory(prefix=".export-", dir=nearest_existing(path)) as scratch:
-        (folder := Path(scratch, "model")).mkdir()
-        yield folder
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            folder.rename(path)
-            return
-        if any(entry.name != Path(scratch).name for entry in path.iterdir()):
-            raise FileExistsError(f"{path} gained files during the export. Export to another path.")
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == "config.json"):
-            entry.rename(path / entry.name)
 
 
 def _add_tokenizer(model: Any, folder: Path) -> None:
