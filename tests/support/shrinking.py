@@ -3,7 +3,7 @@
 import re
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
 _MOST_VALUES = 20_000_000
 _WIDEST = 4096  # calibration costs the cube of this
@@ -66,8 +66,8 @@ def _shrunk(config, changes):
         new[name] = kept = [_capped(name, value) for value in old[name][:depth]]
         if isinstance(kept[0], str) and len(set(kept)) == 1:  # a hybrid must keep both kinds of layer
             kept[-1] = next((kind for kind in old[name] if kind != kept[0]), kept[0])
-    for name in config.sub_configs:
-        if hasattr(inner := getattr(config, name, None), "sub_configs"):
+    for name, inner in vars(config).items():
+        if isinstance(inner, PretrainedConfig):
             new[name] = _shrunk(inner, {}).to_dict()
     if "kv_lora_rank" in old:  # latent attention has a key for each head, and rotates a part of it
         new["num_key_value_heads"] = 4
@@ -78,10 +78,14 @@ def _shrunk(config, changes):
     return type(config)(**new | changes)
 
 
+def small_config(model_type, **changes):
+    own = next((settings for types, settings in _SETTINGS.items() if model_type in types), {})
+    return _shrunk(AutoConfig.for_model(model_type), own | changes)
+
+
 @torch.no_grad()
 def small_model(model_type, **changes):
-    own = next((settings for types, settings in _SETTINGS.items() if model_type in types), {})
-    config = _shrunk(AutoConfig.for_model(model_type), own | changes)
+    config = small_config(model_type, **changes)
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config)
     if (size := sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))) > _MOST_VALUES:
