@@ -1,25 +1,25 @@
-"""A module's arguments by name, and templates that repeat a call or a result with other values."""
+"""A module's arguments, bound to their names and to the roles that they play."""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from ..structure.nested import agree
+# Holds arguments under their names, and values computed on the way under names in angle brackets.
+Slots = dict[str, Any]
+Role = Literal[
+    "hidden", "mask", "padding", "positions", "cache_position", "rotary", "cache", "flag", "experts", "routing_weights"
+]
 
-Slots = dict[str, Any]  # arguments under their names, and values made on the way under names in <>
-
-# What an argument means, under each name that transformers has given it.
-_ROLES = {
+# The role of an argument, under each name that transformers has given it.
+_ROLES: dict[str, Role] = {
     "attention_mask": "mask",
     "padding_mask": "padding",
     "position_ids": "positions",
-    "top_k_index": "chosen",
-    "top_k_weights": "shares",
+    "top_k_index": "experts",
+    "top_k_weights": "routing_weights",
     "cache_position": "cache_position",
     **dict.fromkeys(("position_embeddings", "position_embeddings_global", "position_embeddings_local"), "rotary"),
     **dict.fromkeys(("past_key_value", "past_key_values", "layer_past", "cache"), "cache"),
@@ -27,101 +27,77 @@ _ROLES = {
 }
 
 
-class Unverified(Exception):
-    """Says why a module cannot be fused."""
+class NotFusable(Exception):
+    """A module, or one kind of call of it, cannot be fused. The message is the reason that users see."""
 
 
-def _kind(value: Any) -> Any:
+def _classify_argument(value: Any) -> Hashable:
     kind = type(value)
     if kind is Tensor:
         rank = value.ndim
-        return value.dtype, rank, value.is_cpu, rank == 3 and value.size(1) == 1  # one token, or several
+        return value.dtype, rank, value.is_cpu, rank == 3 and value.size(1) == 1  # the last: one token, or several
     if kind is tuple:
         return tuple([each.ndim if type(each) is Tensor else type(each) for each in value])
     return value if value is None or kind is bool else kind
 
 
-def form(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
-    """What code may branch on in a call, short of its sizes. Each form is probed before it runs fused."""
-    return *kwargs, *map(_kind, args), *map(_kind, kwargs.values())
+def classify_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> Hashable:
+    """Returns the kind of a call: all that code may branch on, except sizes. Each kind is probed separately."""
+    return *kwargs, *map(_classify_argument, args), *map(_classify_argument, kwargs.values())
 
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call of a module's forward."""
+
     values: Slots  # in the order given
-    positional: int
-    roles: Mapping[str, str]  # of the arguments that carry a value
+    positional: int  # how many of them were passed by position
+    roles: Mapping[str, Role]  # only for the arguments that carry a value
 
     @staticmethod
     def bind(
-        forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], strict: bool = True
+        forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object], strict: bool = True
     ) -> "Call":
-        """Unless `strict`, only the first argument is given a role."""
+        """Names the arguments. If `strict`, one with a value and no known role is refused; if not, it is ignored."""
         parameters = dict(list(inspect.signature(forward).parameters.items())[1:])
         names = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         values = {**dict(zip(names, args, strict=False)), **kwargs}
         if not names or len(values) != len(args) + len(kwargs) or type(values.get(names[0])) is not Tensor:
-            raise Unverified("its arguments do not fit its signature")
-        roles = {names[0]: "hidden"}
-        for name, value in values.items() if strict else ():
+            raise NotFusable("its arguments do not fit its signature")
+        roles: dict[str, Role] = {names[0]: "hidden"}
+        if not strict:
+            return Call(values, len(args), roles)
+        for name, value in values.items():
             default = parameters[name].default if name in parameters else False
-            if name in roles or value is None or (value is default and isinstance(value, bool)):
+            is_default_flag = value is default and isinstance(value, bool)
+            if name in roles or value is None or is_default_flag:
                 continue
             if name not in _ROLES or (_ROLES[name] == "flag") != isinstance(value, bool):
-                raise Unverified(f"it is passed {name}, which is unknown")
+                raise NotFusable(f"it is passed {name}, which is unknown")
             roles[name] = _ROLES[name]
         return Call(values, len(args), roles)
 
-    def name_of(self, role: str) -> str | None:
+    @property
+    def hidden_name(self) -> str:
+        """The name of the first parameter, which takes the hidden states."""
+        return next(iter(self.roles))
+
+    @property
+    def hidden(self) -> Tensor:
+        return self.values[self.hidden_name]
+
+    def name_of(self, role: Role) -> str | None:
         return next((name for name, each in self.roles.items() if each == role), None)
 
-    def get(self, role: str) -> Any:
-        return self.values.get(self.name_of(role) or "")
+    def get(self, role: Role) -> Any:
+        """Returns the argument in this role, or None."""
+        name = self.name_of(role)
+        return None if name is None else self.values[name]
 
-    def widths(self) -> tuple[int, ...]:
-        """The sizes that a probe takes from the call."""
-        pairs = [value[0] for value in self.values.values() if type(value) is tuple and value]
-        mask, hidden = self.get("mask"), self.get("hidden")
-        has_all_rows = isinstance(mask, Tensor) and mask.shape[2:3] > hidden.shape[1:2]
-        return has_all_rows, *(each.shape[-1] for each in (hidden, *pairs) if isinstance(each, Tensor) and each.ndim)
+    def with_values(self, values: Mapping[str, object]) -> "Call":
+        """Returns the same call, with the named arguments replaced."""
+        return replace(self, values={**self.values, **values})
 
-    def run(self, function: Callable[..., Any]) -> Any:
+    def run(self, function: Callable[..., object]) -> object:
         items = list(self.values.items())
         return function(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
-
-
-@dataclass(frozen=True)
-class Template:
-    fill: Callable[[Slots], Any]
-    uses: frozenset[str]
-
-
-def template(value: Any, slots: Mapping[str, Any], what: str) -> Template:
-    """Describes `value` by the `slots` that it is made of. A tensor may be a slot's own, or equal to it."""
-    name = next((name for name, known in slots.items() if _is_same(value, known)), None)
-    name = name or next((name for name, known in slots.items() if _is_equal(value, known)), None)
-    if name:
-        return Template(itemgetter(name), frozenset([name]))
-    if value is None or type(value) in (bool, int, float, str):
-        return Template(lambda _: value, frozenset())
-    if type(value) not in (tuple, list, dict):
-        raise Unverified(f"{what} holds something unknown")
-    parts = [template(item, slots, what) for item in (value.values() if type(value) is dict else value)]
-    fills, uses = [part.fill for part in parts], frozenset().union(*(part.uses for part in parts))
-    if type(value) is dict:
-        pairs = list(zip(value, fills, strict=True))
-        return Template(lambda slots: {key: fill(slots) for key, fill in pairs}, uses)
-    container = type(value)
-    return Template(lambda slots: container([fill(slots) for fill in fills]), uses)
-
-
-def _is_same(value: Any, known: Any) -> bool:
-    if type(value) is int:
-        return type(known) is int and value == known
-    return value is known and value is not None and type(value) is not bool
-
-
-def _is_equal(value: Any, known: Any) -> bool:
-    if not (isinstance(value, Tensor) and isinstance(known, Tensor) and value.dtype == known.dtype == torch.float32):
-        return False
-    return agree(value, known)

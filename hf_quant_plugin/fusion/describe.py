@@ -1,57 +1,54 @@
 """Says, for `report`, what each layer is fused into."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from .block import find_block
-from .dispatch import Finder
-from .experts import find_experts
-from .find_attention import find_attention
-from .mixture import looks_like_mixture
-from .mlp import find_mlp
-from .probe import is_packed
-
-PARTS: dict[Finder | None, str] = {
-    find_block: "block",
-    find_attention: "attention",
-    find_mlp: "MLP",
-    find_experts: "experts",
-}
+from .dispatch import FusionState
+from .modules import is_packed
+from .probe.candidates import looks_like_mixture
 
 
-def notes(model: nn.Module) -> dict[nn.Module, str]:
-    """For each packed layer: the largest part that it runs fused in, and why it is in no larger one."""
-    found: dict[nn.Module, str] = {}
+def describe_fusion(model: nn.Module) -> dict[nn.Module, str]:
+    """Returns a note for each packed layer: the largest fused part that it is in, and why it is in no larger one."""
     reasons: dict[nn.Module, str] = {}
     for owner in model.modules():
         if recorded := vars(owner).get("_not_fused"):
             reasons |= {module: recorded[name] for name, module in owner.named_modules() if name in recorded}
-    _add_notes(model, reasons, None, found)
-    return found
+    notes: dict[nn.Module, str] = {}
+    _add_notes(model, reasons, None, notes)
+    return notes
 
 
-def _add_notes(module: Any, reasons: Mapping[nn.Module, str], why: str | None, found: dict[nn.Module, str]) -> None:
-    """`why` is the reason of the nearest module around this one that has one."""
-    why = reasons.get(module, why)
-    if fusion := vars(module).get("_fusion"):
-        layers: list[Any] = [each for each in module.modules() if is_packed(each)]
-        weights, part = [layer.resident() for layer in layers], PARTS.get(fusion.find)
-        on_cpu, on_gpu = all(w.is_tiled for w in weights), all(w.qweight.is_cuda for w in weights)
-        hindrance = fusion.obstacle(module)
-        if part and not hindrance and (on_cpu or (on_gpu and part == "MLP")):
-            called = [child for child in module.children() if part == "block" and looks_like_mixture(child)]
-            apart = {each for child in called for each in child.modules()}
-            found |= {layer: f"{part}; {why}" if why else part for layer in layers if layer not in apart}
-            for child in called:
-                _add_notes(child, reasons, why, found)
+def _add_notes(
+    module: nn.Module, reasons: Mapping[nn.Module, str], reason: str | None, notes: dict[nn.Module, str]
+) -> None:
+    """Adds the notes of the layers in `module`. `reason` is that of the nearest enclosing module that has one."""
+    reason = reasons.get(module, reason)
+    state: FusionState | None = vars(module).get("_fusion")
+    if state:
+        layers = [each for each in module.modules() if is_packed(each)]
+        on_cpu = all(layer.resident().is_tiled for layer in layers)
+        on_gpu = all(layer.resident().qweight.is_cuda for layer in layers)
+        obstacle = state.find_obstacle(module)
+        if state.part and not obstacle and (on_cpu or (on_gpu and state.part == "MLP")):
+            notes.update(dict.fromkeys(layers, f"{state.part}; {reason}" if reason else state.part))
+            for mixture in _called_mixtures(module, state):
+                for inner in mixture.modules():
+                    notes.pop(inner, None)
+                _add_notes(mixture, reasons, reason, notes)
             return
-        if on_gpu and not hindrance:
-            found |= dict.fromkeys(map(module.get_submodule, fusion.shared), "merged with its neighbours")
-        elif part:
-            why = f"{part} not fused: {hindrance or 'its weights do not run on the C kernel'}"
-    if is_packed(module) and why:
-        found.setdefault(module, why)
+        if on_gpu and not obstacle:
+            notes.update(dict.fromkeys(map(module.get_submodule, state.sharing_input), "merged with its neighbours"))
+        elif state.part:
+            reason = f"{state.part} not fused: {obstacle or 'its weights do not run on the C kernel'}"
+    if is_packed(module) and reason:
+        notes.setdefault(module, reason)
     for child in module.children():
-        _add_notes(child, reasons, why, found)
+        _add_notes(child, reasons, reason, notes)
+
+
+def _called_mixtures(module: nn.Module, state: FusionState) -> Iterator[nn.Module]:
+    """A fused block still calls its mixture of experts, whose layers therefore have notes of their own."""
+    if state.part == "block":
+        yield from filter(looks_like_mixture, module.children())

@@ -10,7 +10,8 @@ from torch import nn
 from transformers import GraniteMoeForCausalLM
 
 from hf_quant_plugin import fusion
-from hf_quant_plugin.fusion import experts
+from hf_quant_plugin.fusion.probe.candidates import looks_like_experts
+from hf_quant_plugin.fusion.runtime import experts
 
 pytestmark = pytest.mark.skipif(
     not hasattr(GraniteMoeForCausalLM, "set_experts_implementation"),
@@ -28,7 +29,7 @@ def pair(tmp_path):
 
 
 def _holder(model):
-    return next(module for module in model.model.layers[1].modules() if experts.looks_like_experts(module))
+    return next(module for module in model.model.layers[1].modules() if looks_like_experts(module))
 
 
 def _parts(model):

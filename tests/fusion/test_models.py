@@ -298,7 +298,7 @@ def test_probing_leaves_no_trace(tiny, kind):
 
     model = quantize(tiny(kind), **EXACT, fuse=False)
     before, random_state = state(model), torch.get_rng_state()
-    fusion.dispatch._found.clear()
+    fusion.probe.plans._outcomes.clear()
     fusion.fuse(model)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert state(model) == before
@@ -306,7 +306,7 @@ def test_probing_leaves_no_trace(tiny, kind):
 
 
 def test_a_model_that_cannot_be_probed_loads_and_says_why(tiny, monkeypatch):
-    monkeypatch.setattr(fusion, "survey_model", lambda *_: 1 / 0)
+    monkeypatch.setattr(fusion.install, "survey_model", lambda *_: 1 / 0)
     model = quantize(tiny(), **EXACT)
     assert "cannot be probed (ZeroDivisionError" in fusion.notes(model)[model.model.layers[0].self_attn.q_proj]
     assert_close(logits(model), logits(quantize(tiny(), **EXACT, fuse=False)))
@@ -314,8 +314,10 @@ def test_a_model_that_cannot_be_probed_loads_and_says_why(tiny, monkeypatch):
 
 def test_layers_that_share_an_input_are_merged_where_launches_cost(tiny, monkeypatch):
     model, merged = quantize(tiny("bert"), **EXACT), []
-    stock = fusion.shared_input.ops.linear_many
-    monkeypatch.setattr(fusion.dispatch, "launches_cost", lambda _: True)
-    monkeypatch.setattr(fusion.shared_input.ops, "linear_many", lambda *a: merged.append(len(a[1])) or stock(*a))
+    stock = fusion.runtime.shared_input.ops.linear_many
+    monkeypatch.setattr(fusion.dispatch, "launches_are_costly", lambda _: True)
+    monkeypatch.setattr(
+        fusion.runtime.shared_input.ops, "linear_many", lambda *a: merged.append(len(a[1])) or stock(*a)
+    )
     assert torch.equal(logits(model), logits(quantize(tiny("bert"), **EXACT, fuse=False)))
     assert merged == [3, 3]

@@ -1,0 +1,74 @@
+"""The formulas that plans stand for, in plain torch. The probe compares a module's own code with these."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .plan import NormPlan, ScorePlan
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+}
+
+
+def apply_norm(plan: NormPlan, norm: nn.Module, x: Tensor) -> Tensor:
+    """Normalises the last dimension of `x`, with the parameters of `norm`."""
+    if plan.centre:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * (x.square().mean(-1, keepdim=True) + plan.eps).rsqrt()
+    if plan.weight:
+        x = x * (plan.offset + getattr(norm, plan.weight))
+    return x + getattr(norm, plan.bias) if plan.bias else x
+
+
+def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
+    """Rotates `[batch, heads, tokens, head_dim]` by tables of `[batch, tokens, rotary_dim]`."""
+    rotary_dim = cos.shape[-1]
+    half = rotary_dim // 2
+    if style == "pairs from the first half":
+        cos, sin = (table[..., :half].repeat_interleave(2, -1) for table in (cos, sin))
+    part, rest = x[..., :rotary_dim], x[..., rotary_dim:]
+    if style == "halves":
+        swapped = torch.cat([-part[..., half:], part[..., :half]], -1)
+    else:
+        swapped = torch.stack([-part[..., 1::2], part[..., ::2]], -1).flatten(-2)
+    return torch.cat([part * cos[:, None] + swapped * sin[:, None], rest], -1)
+
+
+def attend_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: ScorePlan
+) -> tuple[Tensor, Tensor]:
+    """Returns the output as `[batch, tokens, heads * head_dim]`, and the attention weights, both in fp32."""
+    group = query.shape[1] // key.shape[1]
+    key, value = (each.float().repeat_interleave(group, 1) for each in (key, value))
+    scores = (query @ key.mT).mul_(plan.scale)
+    if plan.cap:
+        scores.div_(plan.cap).tanh_().mul_(plan.cap)
+    if plan.is_causal:
+        mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril_()
+    if mask is not None:
+        mask = mask[..., : key.shape[2]]
+        if mask.is_floating_point():
+            scores.add_(mask)
+        else:
+            scores.masked_fill_(~mask, torch.finfo(scores.dtype).min)
+    weights = scores.softmax(-1)
+    return (weights @ value).transpose(1, 2).flatten(2), weights
+
+
+def attend_with_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: ScorePlan) -> Tensor:
+    """Returns the output of `attend_with_weights` without storing the weights. It takes no soft cap."""
+    if mask is not None:
+        mask = mask[..., : key.shape[2]]
+        mask = mask.float() if mask.is_floating_point() else mask
+    output = functional.scaled_dot_product_attention(
+        query, key.float(), value.float(), mask, is_causal=plan.is_causal, scale=plan.scale, enable_gqa=True
+    )
+    return output.transpose(1, 2).flatten(2)

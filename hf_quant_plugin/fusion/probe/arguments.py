@@ -1,0 +1,111 @@
+"""Makes up the arguments of an attention module or a block, of the same kinds as those of a real call."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from ..calls import Call, NotFusable, Role
+from .run import BATCH, LONG_CONTEXT, Probe
+
+_SHORT_TOKENS = 3
+_SHORT_PAST = 11
+
+
+class MadeUpCall:
+    """`call` has `tokens` new tokens after `past` cached ones, and so `total` keys.
+
+    Its mask has `spare_keys` more columns than there are keys.
+    """
+
+    def __init__(self, probe: Probe, module: nn.Module, real: Call, spare_keys: int = 0) -> None:
+        if real.hidden.dim() != 3:
+            raise NotFusable("its input is not [batch, tokens, width]")
+        self._probe, self._real, self._spare_keys = probe, real, spare_keys
+        tokens, past = (LONG_CONTEXT, LONG_CONTEXT) if probe.is_long else (_SHORT_TOKENS, _SHORT_PAST)
+        self.tokens = 1 if real.hidden.shape[1] == 1 else tokens
+        self.past = 0 if real.get("cache") is None else past
+        if self.past and getattr(module, "layer_idx", None) in (self.past, self.past + self.tokens):
+            self.past *= 2  # or a template could not tell the layer's index from a length
+        self.total = self.past + self.tokens
+        self.call = real.with_values({name: self._make_argument(name, role) for name, role in real.roles.items()})
+
+    def _make_argument(self, name: str, role: Role) -> object:
+        real = self._real.values[name]
+        if role == "hidden":
+            return self._probe.random(BATCH, self.tokens, real.shape[2])
+        if role == "mask":
+            return self._make_mask(real)
+        if role == "rotary":
+            return self._make_rotary_tables(name, real)
+        if role == "cache":
+            return self._make_cache(real)
+        return real if role == "flag" else self._make_positions(name, role, real)
+
+    def _make_rotary_tables(self, name: str, real: object) -> tuple[Tensor, ...]:
+        if type(real) is not tuple or [getattr(each, "ndim", 0) for each in real] != [3, 3]:
+            raise NotFusable(f"{name} is not a pair of [batch, tokens, width] tables")
+        return tuple(self._probe.random(BATCH, self.tokens, each.shape[-1]) for each in real)
+
+    def _make_positions(self, name: str, role: Role, real: object) -> Tensor:
+        """Makes position ids, cache positions or a padding mask."""
+        if type(real) is not Tensor or real.dim() != (1 if role == "cache_position" else 2):
+            raise NotFusable(f"{name} has an unknown shape")
+        positions = torch.arange(self.past, self.total, device=self._probe.device)
+        if role == "positions":
+            positions = torch.stack([positions, positions.flip(0) // 2])
+        elif role != "cache_position":
+            positions = positions.new_ones(BATCH, self.total)
+        return positions.to(real.dtype)
+
+    def _make_mask(self, real: object) -> Tensor:
+        if type(real) is not Tensor or real.dim() != 4 or not (real.is_floating_point() or real.dtype == torch.bool):
+            raise NotFusable("its mask is not a 4-D tensor of floats or booleans")
+        keys = self.total + self._spare_keys
+        has_all_rows = real.shape[2] > self._real.hidden.shape[1]
+        values = self._probe.random(BATCH, 1, keys + 1 if has_all_rows else self.tokens, keys)
+        if self._probe.is_long:
+            return values.to(real.dtype) if real.dtype == torch.bool else values
+        values[..., 0] = 1  # every query sees at least one key
+        return values > -0.5 if real.dtype == torch.bool else values.masked_fill(values < -0.5, -1e38)
+
+    def _make_cache(self, real: object) -> object:
+        if type(real) is tuple and [getattr(each, "ndim", 0) for each in real] == [4, 4]:
+            return tuple(self._probe.random(BATCH, each.shape[1], self.past, each.shape[3]) for each in real)
+        kind = getattr(type(real), "_stands_for", type(real))  # a block's probe passes its stub on to attention's
+        if not hasattr(kind, "update") or isinstance(real, Mapping):
+            raise NotFusable("its cache is of an unknown kind")
+        methods: dict[str, Callable[..., object]] = {
+            "update": self._update_cache,
+            "get_seq_length": self._get_cache_length,
+            "get_usable_length": self._get_cache_length,
+        }
+        stub: object = object.__new__(_make_cache_stub_class(kind))
+        for name, method in methods.items():
+            if hasattr(kind, name):
+                vars(stub)[name] = self._probe.record_calls(f"<{name}>", method)
+        return stub
+
+    def _get_cache_length(self, *_: object, **__: object) -> int:
+        return self.past
+
+    def _update_cache(self, key: Tensor, value: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        if key.dim() != 4 or key.shape != value.shape or key.shape[2] != self.tokens:
+            raise NotFusable("it caches something other than its keys and values")
+        shape = (*key.shape[:2], self.total, key.shape[3])
+        return self._probe.random(*shape), self._probe.random(*shape)
+
+
+@cache
+def _make_cache_stub_class(kind: type) -> type:
+    """Returns a subclass of a cache's class, as code may test for that, which offers only its instance's attributes."""
+
+    def get_attribute(self: object, name: str) -> object:
+        if name.startswith("__"):
+            return object.__getattribute__(self, name)
+        if name not in vars(self):
+            raise NotFusable(f"it reads {name} from the cache")
+        return vars(self)[name]
+
+    return type(kind.__name__, (kind,), {"__getattribute__": get_attribute, "_stands_for": kind})

@@ -1,0 +1,96 @@
+"""Watches the tensor operations of a module's own code.
+
+A probe compares values at a few points. That proves a formula only for code that is one smooth formula: no
+clamp, no mask of its own, no arithmetic on positions, and no branch on a value. So any other operation ends
+the probe, before it runs.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..calls import NotFusable
+
+SDPA = "scaled_dot_product_attention"
+ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
+# These read a tensor's properties, or move its values without changing them.
+_LAYOUT_OPERATIONS = frozenset(
+    {"get", "size", "dim", "len", "numel", "stride", "is_contiguous", "is_floating_point"}
+    | {"view", "view_as", "reshape", "transpose", "permute", "unsqueeze", "squeeze", "flatten", "unflatten"}
+    | {"getitem", "split", "chunk", "unbind", "cat", "concat", "stack", "expand", "repeat", "repeat_interleave"}
+    | {"to", "float", "type", "type_as", "contiguous", "clone", "dropout"}
+)
+# Matches the reflected and in-place variants of an operator, such as `rmul` and `itruediv`.
+_OPERATOR_VARIANT = re.compile(r"^[ri]?(?:true)?(add|sub|mul|div|pow|matmul)$")
+
+
+class Step(NamedTuple):
+    """One arithmetic operation, with its Python numbers and the shapes of its tensors."""
+
+    name: str
+    constants: tuple[float, ...]
+    shapes: tuple[tuple[int, ...], ...]
+
+
+class Trace(TorchFunctionMode):
+    """Records the operations that run inside it, and raises `NotFusable` for any that is not allowed."""
+
+    def __init__(self, allowed: Collection[str]) -> None:
+        super().__init__()
+        self.allowed = allowed
+        self.is_recording = True
+        self.steps: list[Step] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if self.is_recording:
+            self._record(_OPERATOR_VARIANT.sub(r"\1", func.__name__.strip("_")), args, kwargs)
+        return func(*args, **kwargs)
+
+    def _record(self, name: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
+        if name == "dropout" and kwargs.get("training") and kwargs.get("p"):
+            raise NotFusable("it applies dropout outside training")
+        if name in _LAYOUT_OPERATIONS:
+            return
+        if name not in self.allowed:
+            raise NotFusable(f"it uses {name}")
+        values = (*args, *kwargs.values())
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        if name != SDPA and not all(tensor.is_floating_point() for tensor in tensors):
+            raise NotFusable("it computes with positions or a mask")
+        constants = tuple(float(value) for value in values if type(value) is int or type(value) is float)
+        self.steps.append(Step(name, constants, tuple(tuple(tensor.shape) for tensor in tensors)))
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording
+
+    def steps_named(self, *names: str) -> list[Step]:
+        return [step for step in self.steps if step.name in names]
+
+    def constants(self) -> list[float]:
+        """Returns the positive numbers that the code computed with. A formula's constants are sought among these."""
+        return list(dict.fromkeys(value for step in self.steps for value in step.constants if value > 0))
+
+    def factors(self) -> list[float]:
+        """Returns the numbers by which the code may have scaled a value, whether it multiplied or divided."""
+        return [1.0, *self.constants(), *(1 / value for value in self.constants())]
+
+    def check_same_arithmetic(self, other: "Trace") -> None:
+        ours, theirs = ([(step.name, step.constants) for step in trace.steps] for trace in (self, other))
+        if ours != theirs:
+            raise NotFusable("it computes something else for long inputs, or in this dtype")

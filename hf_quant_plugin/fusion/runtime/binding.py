@@ -1,0 +1,30 @@
+"""Binds a plan of any kind to a module."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from ..calls import Call
+from ..plan import AttentionPlan, BlockPlan, ExpertsPlan, MlpPlan, Plan, SharedInputPlan
+from .attention import bind_attention
+from .block import bind_block
+from .experts import bind_experts
+from .mlp import bind_mlp, bind_mlp_on_gpu
+from .runner import Runner
+from .shared_input import bind_shared_input
+
+_Binders = dict[type, Callable[..., Runner | None]]
+_ON_CPU: _Binders = {
+    BlockPlan: bind_block,
+    AttentionPlan: bind_attention,
+    MlpPlan: bind_mlp,
+    ExpertsPlan: bind_experts,
+    SharedInputPlan: bind_shared_input,
+}
+_ON_GPU: _Binders = {MlpPlan: bind_mlp_on_gpu, SharedInputPlan: bind_shared_input}
+
+
+def bind_plan(plan: Plan, module: nn.Module, call: Call) -> Runner | None:
+    """Returns a runner for calls of this kind, or None if the call's device has no kernel for the plan."""
+    bind = (_ON_CPU if call.hidden.is_cpu else _ON_GPU).get(type(plan))
+    return bind(plan, module, call) if bind else None
