@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from hf_quant_plugin.fusion.find_attention import rotate
+from hf_quant_plugin.fusion.formulas import apply_rotary
 from hf_quant_plugin.kernels import cpu
 from hf_quant_plugin.kernels.cpu import fused
 from hf_quant_plugin.methods.rtn import rtn
@@ -92,7 +92,7 @@ def test_heads_match_torch(data, isa, dtype, tokens, width, style):
     for i, found in enumerate((query, key, value)):
         y = layers[i][1](norms[0][1](x.double()))
         y = (norms[i + 1][1](y) if i < 2 else y).unflatten(-1, (-1, width)).transpose(1, 2)
-        check(found, rotate(y, cos, sin, fused.ROTARY_STYLES[style]) if i < 2 and turned else y)
+        check(found, apply_rotary(y, cos, sin, fused.ROTARY_STYLES[style]) if i < 2 and turned else y)
 
 
 @given(st.data(), ISAS, DTYPES, st.integers(1, 3), st.integers(1, 40), st.sampled_from([3, 24, 64, 139]))
