@@ -1,1 +1,1 @@
-"""`export`, and its writers of other tools' files."""
+"""`export`, and the writers of other tools' files."""

@@ -1,90 +1,169 @@
 """compressed-tensors' `pack-quantized` layout: our bit stream, with zero points packed along outputs."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+from . import vllm
+from .contents import Contents, LayerKind
+from .deferred import decoding, encoding, packing, torch
+from .headers import FLOATS, INTEGERS, Shapes, Sizes, StoredLayer, ceil_div
+from .interface import Encoder, Exporter, Format, Importer, Layout
+from .settings import (
+    Foreign,
+    Rounding,
+    Settings,
+    as_word,
+    normalize_keys,
+    parse_rounding,
+    require_choice,
+    require_mapping,
+    require_unset,
+)
 
-from ..tensor.packing import pack, packed_words, unpack
-from ..tensor.weight import QuantWeight, Scheme
-from . import exchange
-from .exchange import Contents, Kind, Shapes
-from .foreign import Foreign, Rounding
+if TYPE_CHECKING:
+    from torch import Tensor
 
-TENSORS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+    from ..tensor.weight import QuantWeight
+
+_NAME = "compressed-tensors"
+_VARIANT = "pack-quantized"
 
 
-def read(name: str, tensors: Mapping[str, Tensor], foreign: Foreign) -> QuantWeight:
-    packed, scale = (exchange.needed(name, tensors, leaf, 2) for leaf in TENSORS[:2])
-    exchange.check_dtype(name, tensors, ["weight_packed"], torch.int32)
-    exchange.check_dtype(name, tensors, ["weight_zero_point"], torch.int32, torch.int8)
-    exchange.check_floats(name, tensors, "weight_scale")
-    shape = exchange.needed(name, tensors, "weight_shape", 1)
-    if len(shape) != 2 or not (shape > 0).all():
-        raise ValueError(f"{name}.weight_shape is {shape[:8].tolist()}; it must be [outputs, inputs].")
-    outputs, inputs = shape.long().tolist()
-    zero = tensors.get("weight_zero_point")
-    is_signed = zero is not None and zero.dtype == torch.int8  # older releases did not pack them
+class _Group(NamedTuple):
+    """One of the config's `config_groups`."""
 
-    def shapes(scheme: Scheme) -> Shapes:
-        groups = -(-inputs // scheme.group_size)
-        needed = {"weight_packed": (outputs, packed_words(inputs, scheme.bits)), "weight_scale": (outputs, groups)}
-        if zero is not None or not scheme.symmetric:
-            needed["weight_zero_point"] = (outputs if is_signed else packed_words(outputs, scheme.bits), groups)
-        return needed
+    rounding: Rounding
+    act_order: bool
 
-    scheme = exchange.matching_scheme(name, tensors, foreign, inputs, shapes)
-    if zero is not None:
-        zero = zero.int() + (1 << (scheme.bits - 1)) if is_signed else unpack(zero.T, scheme.bits, outputs).T
-    elif scheme.bits == 1:  # its middle is a code, and ours is not
-        zero, scheme = torch.ones_like(scale), replace(scheme, symmetric=False)
-    weight = exchange.assembled(packed, scale, zero, inputs, scheme)
+
+def _parse_group(group: Settings, default_format: object) -> _Group:
+    require_choice(_NAME, "format", group.get("format") or default_format, [_VARIANT])
+    require_unset(_NAME, group, "input_activations", "output_activations")
+    weights = normalize_keys(require_mapping("weights", group.get("weights")))
+    require_choice(_NAME, "type", as_word(weights.get("type", "int")), ["int"])
+    group_size = weights.get("group_size", -1)
+    strategy = as_word(weights.get("strategy", "channel" if group_size == -1 else "group"))
+    if require_choice(_NAME, "strategy", strategy, ("group", "channel")) == "channel":
+        group_size = -1
+    rounding = parse_rounding(
+        _NAME, range(1, 9), weights.get("num_bits", 8), group_size, weights.get("symmetric", True)
+    )
+    return _Group(rounding, act_order=as_word(weights.get("actorder")) in ("group", "dynamic", "true"))
+
+
+def _parse_config(settings: Settings) -> Foreign:
+    require_unset(_NAME, settings, "kv_cache_scheme", "transform_config")
+    sparsity = require_mapping("sparsity_config", settings.get("sparsity_config", {}))
+    require_choice(_NAME, "sparsity format", sparsity.get("format", "dense"), ["dense"])
+    groups = [
+        _parse_group(require_mapping("each of config_groups", group), settings.get("checkpoint_format"))
+        for group in require_mapping("config_groups", settings.get("config_groups") or None).values()
+    ]
+    roundings = tuple(dict.fromkeys(group.rounding for group in groups))
+    return Foreign(_NAME, _VARIANT, roundings, act_order=any(group.act_order for group in groups))
+
+
+def _has_signed_zeros(layer: StoredLayer) -> bool:
+    """Older releases stored each zero point as a signed byte, and did not pack them."""
+    return "weight_zero_point" in layer and layer.headers["weight_zero_point"].dtype == "int8"
+
+
+def _measure(layer: StoredLayer) -> Sizes:
+    layer.require("weight_packed", 2, ("int32",))
+    layer.require("weight_scale", 2, FLOATS)
+    layer.check_dtype("weight_zero_point", ("int32", "int8"))
+    shape = [int(size) for size in layer.require("weight_shape", 1, INTEGERS).values]
+    if len(shape) != 2 or min(shape) < 1:
+        raise ValueError(f"{layer.name}.weight_shape is {shape[:8]}; it must be [outputs, inputs].")
+    outputs, inputs = shape
+
+    def shapes_for(sizes: Sizes) -> Shapes:
+        bits = sizes.rounding.bits
+        shapes = {"weight_packed": (outputs, ceil_div(inputs * bits, 32)), "weight_scale": (outputs, sizes.groups)}
+        if "weight_zero_point" in layer or not sizes.rounding.symmetric:
+            height = outputs if _has_signed_zeros(layer) else ceil_div(outputs * bits, 32)
+            shapes["weight_zero_point"] = (height, sizes.groups)
+        return shapes
+
+    return layer.match_rounding(outputs, inputs, shapes_for)
+
+
+def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> QuantWeight:
+    decoding.check_finite(layer.name, tensors, "weight_scale")
+    bits, scale, zeros = sizes.rounding.bits, tensors["weight_scale"], None
+    if _has_signed_zeros(layer):
+        zeros = tensors["weight_zero_point"].int() + 2 ** (bits - 1)
+    elif "weight_zero_point" in layer:
+        zeros = packing.unpack(tensors["weight_zero_point"].T, bits, sizes.outputs).T
+    elif bits == 1:  # its symmetric zero point is the code 1, and ours lies between the two codes
+        zeros = torch.ones_like(scale)
+        sizes = sizes._replace(rounding=sizes.rounding._replace(symmetric=False))
+    weight = decoding.uniform_weight(tensors["weight_packed"], scale, zeros, sizes)
     group_of = tensors.get("weight_g_idx")
-    if group_of is None or (group_of == -1).all():  # never filled in
+    if group_of is None or (group_of == -1).all():  # its writer starts it at -1, and may never fill it in
         return weight
-    return exchange.sorted_by_group(f"{name}.weight_g_idx", weight, group_of)
+    return decoding.sort_by_group(f"{layer.name}.weight_g_idx", weight, group_of)
 
 
-def check(weight: QuantWeight, kind: Kind) -> None:
-    exchange.check_kind(kind, "linear", "head", "embedding")
-    exchange.check_bits(weight, *range(2, 9))
-    exchange.check_whole_zeros(weight)
-    exchange.check_no_order(weight)
-    exchange.check_whole_groups(weight)
+def _check_layer(weight: QuantWeight, kind: LayerKind) -> None:
+    encoding.check_kind(kind, ("linear", "head", "embedding"))
+    encoding.check_bits(weight, range(2, 9))
+    encoding.check_whole_zeros(weight)
+    encoding.check_no_order(weight)
+    encoding.check_whole_groups(weight)
 
 
-def write(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
+def _encode(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
     tensors = {
         "weight_packed": weight.qweight,
-        "weight_scale": exchange.stored_scale(weight, contents.dtype),
+        "weight_scale": encoding.scale_to_store(weight, contents.dtype),
         "weight_shape": torch.tensor([weight.out_features, weight.in_features]),
     }
     if weight.zero_point is not None:
-        tensors["weight_zero_point"] = pack(exchange.whole_zeros(weight).T, weight.bits).T
+        tensors["weight_zero_point"] = packing.pack(encoding.whole_zeros(weight).T, weight.bits).T
     return tensors
 
 
-def _group(targets: list[str], rounding: Rounding) -> dict[str, Any]:
-    bits, group_size, symmetric = rounding
-    strategy = {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
-    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, **strategy}
-    return {"format": "pack-quantized", "targets": targets, "weights": weights}
+def _make_group(rounding: Rounding, targets: list[str]) -> dict[str, object]:
+    weights = {"num_bits": rounding.bits, "type": "int", "symmetric": rounding.symmetric, "strategy": "channel"}
+    if rounding.group_size != -1:
+        weights |= {"strategy": "group", "group_size": rounding.group_size}
+    return {"format": _VARIANT, "targets": targets, "weights": weights}
 
 
-def settings(contents: Contents) -> dict[str, Any]:
-    """A layer's name outranks its class, so "Linear" stands for those that no other group names."""
-    main = contents.main_rounding()
-    targets: dict[Rounding, list[str]] = defaultdict(list, {main: ["Linear"]})
+def _make_config(contents: Contents) -> dict[str, object]:
+    """A layer's name outranks its class, so the target "Linear" stands for the layers that no other group names."""
+    targets: dict[Rounding, list[str]] = defaultdict(list, {contents.main_rounding: ["Linear"]})
     for name, layer in contents.packed.items():
-        if layer.rounding != main or layer.kind != "linear":
+        if layer.rounding != contents.main_rounding or layer.kind != "linear":
             targets[layer.rounding].append(name)
     return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "quant_method": _NAME,
+        "format": _VARIANT,
         "quantization_status": "compressed",
         "ignore": sorted(contents.dense),
-        "config_groups": {f"group_{n}": _group(names, rounding) for n, (rounding, names) in enumerate(targets.items())},
+        "config_groups": {f"group_{number}": _make_group(*group) for number, group in enumerate(targets.items())},
     }
+
+
+def _reader_warnings(contents: Contents) -> Iterator[str]:
+    return vllm.warnings(_NAME, vllm.objections(contents))
+
+
+FORMAT = Format(
+    _NAME,
+    layout=Layout(markers=("weight_packed",), measure=_measure, setting_tensors=("weight_shape",)),
+    importer=Importer(
+        tensors=("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
+        parse_config=_parse_config,
+        decode=_decode,
+    ),
+    exporter=Exporter(
+        codebooks=("uniform",),
+        check_layer=_check_layer,
+        encoder=Encoder(encode=_encode, make_config=_make_config, reader_warnings=_reader_warnings),
+    ),
+)

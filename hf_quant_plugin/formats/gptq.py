@@ -4,40 +4,125 @@ Version 1 stores each zero point less one, so it has no room for 0. It is writte
 GPTQModel refuses any other version 1 file that it did not make.
 """
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+import re
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..log import warn_once
-from ..tensor.packing import pack, unpack
-from ..tensor.weight import QuantWeight, Scheme, in_input_order
-from . import exchange, vllm
-from .exchange import Contents, Kind, Shapes, Unfit
-from .foreign import Foreign
+from . import vllm
+from .contents import Contents, LayerKind, Unfit
+from .deferred import decoding, encoding, packing, torch
+from .headers import FLOATS, Shapes, Sizes, StoredLayer, ceil_div
+from .interface import Encoder, Exporter, Format, Importer, Layout
+from .settings import (
+    Foreign,
+    Rounding,
+    Settings,
+    as_word,
+    parse_rounding,
+    require_choice,
+    require_mapping,
+    require_unset,
+)
 
-TENSORS = ("qweight", "qzeros", "scales", "g_idx")
-_WORDS = (torch.int32, torch.int16, torch.int8, torch.int64)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..tensor.weight import QuantWeight
+
+_NAME = "gptq"
+_WIDTHS = (2, 3, 4, 8)
+_VERSIONS = {"gptq": "v1", "gptq_v2": "v2"}  # by `checkpoint_format`
+_WORD_BITS = {"int32": 32, "int16": 16, "int8": 8, "int64": 64}  # GPTQModel lets its user choose the word
+
+
+class _Details(NamedTuple):
+    by_gptqmodel: bool
+
+
+def _recognizes(settings: Settings) -> bool:
+    """AutoAWQ's settings have `bits` too, but also one of these two keys."""
+    return "bits" in settings and settings.keys().isdisjoint({"version", "zero_point"})
+
+
+def _parse_config(settings: Settings) -> Foreign:
+    layout = as_word(settings.get("checkpoint_format", "gptq"))
+    version = _VERSIONS[require_choice(_NAME, "checkpoint_format", layout, _VERSIONS)]
+    require_unset(_NAME, settings, "is_marlin_format", "rotation", "adapter")
+    base = {"bits": 4, "group_size": -1, "sym": True, **settings}
+    # `dynamic` maps patterns to changes. A pattern that starts with "-:" leaves layers dense.
+    overridden = [
+        {**base, **require_mapping("dynamic", changes)}
+        for pattern, changes in require_mapping("dynamic", settings.get("dynamic", {})).items()
+        if changes and not pattern.startswith("-:")
+    ]
+    roundings = [
+        parse_rounding(_NAME, _WIDTHS, each["bits"], each["group_size"], each["sym"]) for each in (base, *overridden)
+    ]
+    meta, weights_name = settings.get("meta"), settings.get("model_file_base_name")
+    by_gptqmodel = isinstance(meta, Mapping) and "gptqmodel" in str(meta.get("quantizer")).lower()
+    return Foreign(
+        _NAME,
+        version,
+        tuple(dict.fromkeys(roundings)),
+        act_order=bool(settings.get("desc_act", True)) and not settings.get("static_groups"),
+        weights_name=weights_name if isinstance(weights_name, str) else None,
+        details=_Details(by_gptqmodel),
+    )
+
+
+def _details(foreign: Foreign) -> _Details:
+    return cast(_Details, foreign.details)
+
+
+def _has_g_idx(layer: StoredLayer) -> bool:
+    return "g_idx" in layer and 0 not in layer.headers["g_idx"].shape
+
+
+def _measure(layer: StoredLayer) -> Sizes:
+    qweight = layer.require("qweight", 2, tuple(_WORD_BITS))
+    qzeros = layer.require("qzeros", 2, tuple(_WORD_BITS))
+    layer.require("scales", 2, FLOATS)
+    word_bits = _WORD_BITS[qweight.dtype]
+    words, outputs = qweight.shape
+    if _has_g_idx(layer):
+        inputs = prod(layer.headers["g_idx"].shape)
+    else:
+        bits = max(1, qzeros.shape[1] * word_bits // outputs)
+        inputs = max(1, words * word_bits // bits)
+
+    def shapes_for(sizes: Sizes) -> Shapes:
+        bits = sizes.rounding.bits
+        return {
+            "qweight": (ceil_div(inputs * bits, word_bits), outputs),
+            "qzeros": (sizes.groups, ceil_div(outputs * bits, word_bits)),
+            "scales": (sizes.groups, outputs),
+        }
+
+    return layer.match_rounding(outputs, inputs, shapes_for)
 
 
 def _as_int32(words: Tensor) -> Tensor:
+    """Reads each row's bytes as int32 words, padding the last."""
     stream = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    return (pad(stream, (0, -stream.shape[1] % 4)) if stream.shape[1] % 4 else stream).view(torch.int32)
+    if missing := -stream.shape[1] % 4:
+        stream = torch.nn.functional.pad(stream, (0, missing))
+    return stream.view(torch.int32)
 
 
-def _zeros(words: Tensor, scheme: Scheme, foreign: Foreign, outputs: int) -> Tensor:
-    """`[groups, out]`. The writers of version 1 differ on what they store for a zero point of 0."""
-    bits = scheme.bits
+def _unpack_zeros(words: Tensor, sizes: Sizes, foreign: Foreign) -> Tensor:
+    """Returns uint8 `[groups, out]`. The writers of version 1 differ on what they store for a zero point of 0."""
+    bits, by_gptqmodel = sizes.rounding.bits, _details(foreign).by_gptqmodel
     if foreign.variant == "v2":
-        return unpack(_as_int32(words), bits, outputs)
-    if foreign.by_gptqmodel and bits != 3:  # it subtracts from whole words, so a 0 borrows from its neighbour
-        ones = pack(torch.ones((1, 64), dtype=torch.uint8), bits).view(words.dtype)[0, 0]
-        return unpack(_as_int32(words + ones), bits, outputs)
-    zeros = (unpack(_as_int32(words), bits, outputs) + 1) & scheme.max_code
-    if not foreign.by_gptqmodel and not zeros.all():
+        return packing.unpack(_as_int32(words), bits, sizes.outputs)
+    if by_gptqmodel and bits != 3:  # it subtracts from whole words, so a 0 borrows from its neighbour
+        word_of_ones = packing.pack(torch.ones((1, 64), dtype=torch.uint8), bits).view(words.dtype)[0, 0]
+        return packing.unpack(_as_int32(words + word_of_ones), bits, sizes.outputs)
+    zeros = (packing.unpack(_as_int32(words), bits, sizes.outputs) + 1) & (2**bits - 1)
+    if not by_gptqmodel and not zeros.all():
         warn_once(
             "this GPTQ v1 checkpoint has zero points of 0, which AutoGPTQ stored in a way that spoils the ones "
             "beside them. A few groups may be wrong, in any reader."
@@ -45,39 +130,31 @@ def _zeros(words: Tensor, scheme: Scheme, foreign: Foreign, outputs: int) -> Ten
     return zeros
 
 
-def read(name: str, tensors: Mapping[str, Tensor], foreign: Foreign) -> QuantWeight:
-    qweight, qzeros, scales = (exchange.needed(name, tensors, leaf, 2) for leaf in TENSORS[:3])
-    exchange.check_dtype(name, tensors, TENSORS[:2], *_WORDS)
-    exchange.check_floats(name, tensors, "scales")
-    group_of = tensors["g_idx"] if "g_idx" in tensors and tensors["g_idx"].numel() else None
-    outputs, word = qweight.shape[1], 8 * qweight.element_size()
-    bits = max(1, qzeros.shape[1] * word // outputs)
-    inputs = max(1, len(qweight) * word // bits) if group_of is None else group_of.numel()
-
-    def shapes(scheme: Scheme) -> Shapes:
-        groups = -(-inputs // scheme.group_size)
-        return {
-            "qweight": (-(-inputs * scheme.bits // word), outputs),
-            "qzeros": (groups, -(-outputs * scheme.bits // word)),
-            "scales": (groups, outputs),
-        }
-
-    scheme = exchange.matching_scheme(name, tensors, foreign, inputs, shapes)
-    zeros = _zeros(qzeros, scheme, foreign, outputs)
-    if scheme.symmetric and (zeros == scheme.middle + (1 if foreign.variant == "v1" else -1)).all():
-        right = "gptq_v2" if foreign.variant == "v1" else "gptq"
+def _check_version(layer: StoredLayer, rounding: Rounding, zeros: Tensor) -> None:
+    """A symmetric layer's zero points are known, so they show if the config names the wrong version."""
+    version = layer.foreign.variant
+    error, right_format = (1, "gptq_v2") if version == "v1" else (-1, "gptq")
+    if rounding.symmetric and (zeros == 2 ** (rounding.bits - 1) + error).all():
         raise ValueError(
-            f"{name}.qzeros is off by one for a symmetric GPTQ {foreign.variant} layer. "
-            f'Set checkpoint_format to "{right}" in the config.'
+            f"{layer.name}.qzeros is off by one for a symmetric GPTQ {version} layer. "
+            f'Set checkpoint_format to "{right_format}" in the config.'
         )
-    weight = exchange.assembled(_as_int32(qweight.T), scales.T, zeros.T, inputs, scheme)
-    return weight if group_of is None else exchange.sorted_by_group(f"{name}.g_idx", weight, group_of)
 
 
-def check(weight: QuantWeight, kind: Kind) -> None:
-    exchange.check_kind(kind, "linear", "conv1d", "head")
-    exchange.check_bits(weight, 2, 3, 4, 8)
-    exchange.check_whole_zeros(weight)
+def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> QuantWeight:
+    decoding.check_finite(layer.name, tensors, "scales")
+    zeros = _unpack_zeros(tensors["qzeros"], sizes, layer.foreign)
+    _check_version(layer, sizes.rounding, zeros)
+    weight = decoding.uniform_weight(_as_int32(tensors["qweight"].T), tensors["scales"].T, zeros.T, sizes)
+    if not _has_g_idx(layer):
+        return weight
+    return decoding.sort_by_group(f"{layer.name}.g_idx", weight, tensors["g_idx"])
+
+
+def _check_layer(weight: QuantWeight, kind: LayerKind) -> None:
+    encoding.check_kind(kind, ("linear", "conv1d", "head"))
+    encoding.check_bits(weight, _WIDTHS)
+    encoding.check_whole_zeros(weight)
     if weight.in_features * weight.bits % 32 or weight.out_features * weight.bits % 32:
         raise Unfit(
             f"is {weight.out_features} x {weight.in_features}, which does not fill whole 32-bit words at "
@@ -85,39 +162,69 @@ def check(weight: QuantWeight, kind: Kind) -> None:
         )
 
 
-def write(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
-    qweight, order, inputs = weight.qweight, weight.input_order, weight.in_features
-    if order is not None:
-        qweight = exchange.packed_rows(
-            lambda slab: in_input_order(weight.rows(slab).codes(), order), weight.out_features, inputs, weight.bits
-        )
-    zeros = exchange.whole_zeros(weight).T
+def _encode(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
+    qweight, group_of = encoding.undo_order(weight)
+    zeros = encoding.whole_zeros(weight).T
     return {
         "qweight": qweight.T,
-        "qzeros": pack(zeros - 1 if contents.symmetric else zeros, weight.bits),
-        "scales": exchange.stored_scale(weight, contents.dtype).T,
-        "g_idx": in_input_order(torch.arange(inputs, dtype=torch.int32) // weight.group_size, order),
+        "qzeros": packing.pack(zeros - 1 if contents.symmetric else zeros, weight.bits),
+        "scales": encoding.scale_to_store(weight, contents.dtype).T,
+        "g_idx": group_of,
     }
 
 
 def _pattern(name: str) -> str:
-    """vLLM matches these against the names of the layers that it has fused."""
+    """Returns a regular expression for a layer. vLLM matches it against the names of the layers that it has fused."""
     path, dot, leaf = name.rpartition(".")
     return "|".join(f"^{re.escape(path + dot + each)}$" for each in vllm.names_of(leaf))
 
 
-def settings(contents: Contents) -> dict[str, Any]:
-    keys, main = ("bits", "group_size", "sym"), contents.main_rounding()
-    dynamic: dict[str, Any] = {f"-:{_pattern(name)}": {} for name in contents.dense if "." in name}
+def _rounding_settings(rounding: Rounding) -> dict[str, object]:
+    return {"bits": rounding.bits, "group_size": rounding.group_size, "sym": rounding.symmetric}
+
+
+def _make_config(contents: Contents) -> dict[str, object]:
+    dynamic: dict[str, object] = {f"-:{_pattern(name)}": {} for name in contents.dense if "." in name}
     for name, layer in contents.packed.items():
-        if layer.rounding != main:
-            dynamic[f"+:{_pattern(name)}"] = dict(zip(keys, layer.rounding, strict=True))
+        if layer.rounding != contents.main_rounding:
+            dynamic[f"+:{_pattern(name)}"] = _rounding_settings(layer.rounding)
     return {
-        "quant_method": "gptq",
-        **dict(zip(keys, main, strict=True)),
+        "quant_method": _NAME,
+        **_rounding_settings(contents.main_rounding),
         "desc_act": any(layer.has_order for layer in contents.packed.values()),
         "lm_head": any(layer.kind == "head" for layer in contents.packed.values()),
         "checkpoint_format": "gptq" if contents.symmetric else "gptq_v2",
         "pack_dtype": "int32",
         **({"dynamic": dynamic} if dynamic else {}),
     }
+
+
+def _reader_warnings(contents: Contents) -> Iterator[str]:
+    objections = list(vllm.objections(contents))
+    if not contents.symmetric:
+        objections.append("it reads only symmetric GPTQ; set symmetric=True, or export to 'compressed-tensors'")
+    return vllm.warnings(_NAME, objections)
+
+
+FORMAT = Format(
+    _NAME,
+    layout=Layout(markers=("qweight",), measure=_measure),
+    importer=Importer(
+        tensors=("qweight", "qzeros", "scales", "g_idx"),
+        parse_config=_parse_config,
+        decode=_decode,
+        recognizes=_recognizes,
+        side_files=("quantize_config.json", "quant_config.json"),
+        packs_conv1d=True,
+    ),
+    exporter=Exporter(
+        codebooks=("uniform",),
+        check_layer=_check_layer,
+        encoder=Encoder(
+            encode=_encode,
+            make_config=_make_config,
+            reader_warnings=_reader_warnings,
+            side_file="quantize_config.json",  # where AutoGPTQ and GPTQModel look first
+        ),
+    ),
+)

@@ -1,4 +1,4 @@
-"""A weight as ONNX Runtime's block-quantized operators take it, with no value changed.
+"""Rearranges a weight for ONNX Runtime's block-quantized operators, with no value changed.
 
 They take 2, 4 or 8 bits, in blocks of a power of two from 16, and are fast only with whole zero points.
 """
@@ -18,7 +18,10 @@ _MIN_BLOCK, _MAX_BLOCK = 16, 128  # activations are rounded to int8 by block, so
 
 @dataclass(frozen=True)
 class Blocks:
-    """`weight[:, inputs[j]]` is the sum over `j` of `((code - zero_point) * scale + offset)[:, j] * input_scale[j]`."""
+    """A weight in blocks. Column `j` is `((code - zero_point) * scale + offset)[:, j] * input_scale[j]`.
+
+    It multiplies input `inputs[j]`. There are more columns than inputs where groups had to be padded.
+    """
 
     qweight: Tensor  # uint8 [out, blocks, block_size * bits / 8]
     scales: Tensor  # fp32 [out, blocks]
@@ -31,28 +34,23 @@ class Blocks:
     block_size: int
 
 
-def check_fits(weight: QuantWeight, name: str) -> None:
-    if weight.shares_scales:
-        raise ValueError(
-            f"{name} has groups that run across outputs (HQQ's axis 0), and ONNX's MatMulNBits groups along the "
-            "inputs. Quantize the dense model with QuantConfig instead."
-        )
-
-
-def _bytes(codes: Tensor, bits: int) -> Tensor:
+def _pack_bytes(codes: Tensor, bits: int) -> Tensor:
+    """Packs each row of codes into whole bytes, lowest bits first."""
     return pack(codes, bits).view(torch.uint8)[:, : -(-codes.shape[1] * bits // 8)]
 
 
 def to_blocks(weight: QuantWeight, gain: float = 1.0) -> Blocks:
+    """`gain` multiplies the whole weight."""
     bits = next(wide for wide in (2, 4, 8) if wide >= weight.bits)
     span = -(-weight.group_size // _MIN_BLOCK) * _MIN_BLOCK  # columns for each group
     block_size = math.gcd(span, _MAX_BLOCK)
     scale, zero = weight.scale.float() * gain, weight.zero()
+    # The operators get whole zero points, and the remainder is added as an offset for each group.
     whole = zero.round().clamp(0, (1 << bits) - 1)
     offsets = None if torch.equal(whole, zero) else ((whole - zero) * scale).T
 
     stored = torch.arange(weight.in_features)
-    places = stored // weight.group_size * span + stored % weight.group_size
+    places = stored // weight.group_size * span + stored % weight.group_size  # of the stored columns, once padded
     # The operators take a short last block, but the sums that meet the offsets need whole groups.
     width = int(places[-1]) + 1 if offsets is None else scale.shape[1] * span
     blocks = -(-width // block_size)
@@ -64,16 +62,16 @@ def to_blocks(weight: QuantWeight, gain: float = 1.0) -> Blocks:
     qweight = torch.empty((weight.out_features, blocks * block_size * bits // 8), dtype=torch.uint8)
     for slab in row_slabs(weight.out_features, blocks * block_size, 1 << 20):
         codes = pad(in_groups(weight.rows(slab).codes(), weight.group_size), (0, span - weight.group_size))
-        qweight[slab] = _bytes(codes.flatten(1)[:, : blocks * block_size], bits)
+        qweight[slab] = _pack_bytes(codes.flatten(1)[:, : blocks * block_size], bits)
     input_scale = torch.ones(weight.in_features) if weight.input_scale is None else weight.input_scale
     return Blocks(
-        qweight.unflatten(1, (blocks, -1)),
-        by_block(scale),
-        None if (whole == 1 << (bits - 1)).all() else _bytes(by_block(whole).byte(), bits),
-        offsets,
-        torch.zeros(width, dtype=torch.int64).index_copy(0, places, order),
-        torch.zeros(width).index_copy(0, places, input_scale),
-        places[order.argsort()],
-        bits,
-        block_size,
+        qweight=qweight.unflatten(1, (blocks, -1)),
+        scales=by_block(scale),
+        zero_points=None if (whole == 1 << (bits - 1)).all() else _pack_bytes(by_block(whole).byte(), bits),
+        offsets=offsets,
+        inputs=torch.zeros(width, dtype=torch.int64).index_copy(0, places, order),
+        input_scale=torch.zeros(width).index_copy(0, places, input_scale),
+        columns=places[order.argsort()],
+        bits=bits,
+        block_size=block_size,
     )

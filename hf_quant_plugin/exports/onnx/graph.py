@@ -1,4 +1,4 @@
-"""From a trace to files. Weights go to the data file one layer at a time, so a model of any size streams."""
+"""Turns a trace into ONNX files. Weights go to the data file one layer at a time, which bounds the memory used."""
 
 import logging
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -15,18 +15,18 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from ...formats.onnx import GRAPH_FILE
 from ...nn.layer import QuantLayer
 from .blocks import to_blocks
-from .configs import GRAPH_FILE
 from .decoder import Decoder
-from .nodes import CONTRIB, Nodes
-from .tracing import DOMAIN, first_line
+from .nodes import CONTRIB, NodeBuilder
+from .tracing import DOMAIN, summarize_error
 
 DATA_FILE = f"{GRAPH_FILE}_data"  # the name that Optimum downloads beside a graph
 _OPSET = 18
 _ALIGNMENT = 64
 _INLINE_BYTES = 256  # shape inference reads small constants, and only from the graph's own file
-_INT8_ACCURACY = 4
+_INT8_ACCURACY = 4  # the `accuracy_level` at which MatMulNBits may round its input to int8
 
 
 @contextmanager
@@ -45,12 +45,19 @@ def _quiet_exporter() -> Iterator[None]:
 
 def build(program: ExportedProgram, decoder: Decoder, folder: Path) -> ir.Model:
     """Writes the data file, and returns the graph, whose activations are exact."""
-    names: dict[str, Any] = {"input_names": decoder.input_names, "output_names": decoder.output_names}
     try:
         with _quiet_exporter():
-            exported: Any = torch.onnx.export(program, **names, opset_version=_OPSET, optimize=False, verbose=False)
+            exported = torch.onnx.export(
+                program,
+                input_names=decoder.input_names,
+                output_names=decoder.output_names,
+                opset_version=_OPSET,
+                optimize=False,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
-        raise ValueError(f"it uses an operation that torch cannot translate ({first_line(error)}).") from error
+        raise ValueError(f"it uses an operation that torch cannot translate ({summarize_error(error)}).") from error
+    assert exported is not None
     model = exported.model
     # Folding the transpose of a dense head would copy it.
     onnxscript.optimizer.optimize_ir(model, should_fold=lambda node: False if node.op_type == "Transpose" else None)
@@ -58,7 +65,7 @@ def build(program: ExportedProgram, decoder: Decoder, folder: Path) -> ir.Model:
     with (folder / DATA_FILE).open("wb") as data:
         for value in model.graph.initializers.values():
             if value.const_value.nbytes > _INLINE_BYTES:
-                value.const_value = _appended(data, value.const_value, value.name)
+                value.const_value = _append_tensor(data, value.const_value, value.name)
         _expand_placeholders(model.graph, decoder.model, data)
     model.opset_imports.pop(DOMAIN, None)
     model.opset_imports[CONTRIB] = 1
@@ -67,12 +74,12 @@ def build(program: ExportedProgram, decoder: Decoder, folder: Path) -> ir.Model:
 
 
 def _name_axes(graph: ir.Graph, decoder: Decoder) -> None:
-    """Optimum sizes its output buffers by evaluating these names."""
+    """Names the variable axes of the inputs and outputs. Optimum sizes its buffers by evaluating these names."""
     batch, new, past = "batch_size", "sequence_length", "past_sequence_length"
     total = f"{past} + {new}"
     logits, *presents = graph.outputs
     width = logits.shape[-1]
-    for node in graph.all_nodes():
+    for node in graph.all_nodes():  # forget the names that torch made up
         for value in node.outputs:
             if value.shape is not None:
                 value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
@@ -84,29 +91,34 @@ def _name_axes(graph: ir.Graph, decoder: Decoder) -> None:
         before.shape, after.shape = ir.Shape([batch, heads, past, size]), ir.Shape([batch, heads, total, size])
 
 
-def _appended(data: BinaryIO, tensor: Any, name: str) -> ir.ExternalTensor:
+def _append_tensor(data: BinaryIO, tensor: ir.TensorProtocol, name: str) -> ir.ExternalTensor:
+    """Writes a tensor at the end of the data file, and returns a reference to it."""
     data.write(bytes(-data.tell() % _ALIGNMENT))
     offset = data.tell()
     tensor.tofile(data)
     return ir.ExternalTensor(DATA_FILE, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name)
 
 
-def _stored(graph: ir.Graph, data: BinaryIO, name: str, tensor: Tensor) -> ir.Value:
+def _get_initializer(graph: ir.Graph, data: BinaryIO, name: str, tensor: Tensor) -> ir.Value:
+    """Returns the initializer called `name`, and stores `tensor` as its value if it is new."""
     if name not in graph.initializers:
-        held = _appended(data, ir.tensor(tensor.contiguous().numpy()), name)
+        held = _append_tensor(data, ir.tensor(tensor.contiguous().numpy()), name)
         graph.register_initializer(ir.val(name, held.dtype, held.shape, const_value=held))
     return graph.initializers[name]
 
 
 def _expand_placeholders(graph: ir.Graph, model: nn.Module, data: BinaryIO) -> None:
-    owners: dict[int, str] = {}  # tied layers share their tensors
+    """Replaces the node that stands for each packed layer with the operators that run it."""
+    owners: dict[int, str] = {}  # tied layers share the tensors of the first
     for node in [node for node in graph.all_nodes() if node.domain == DOMAIN]:
         name = node.attributes["layer"].as_string()
-        layer: Any = model.get_submodule(name)
+        layer = cast(QuantLayer, model.get_submodule(name))
         tape = ir.tape.Tape()
         weight = to_blocks(layer.stored(), layer.quant.gain)
-        nodes = Nodes(tape, partial(_stored, graph, data), owners.setdefault(id(layer.quant), name), weight)
-        rank = len(node.outputs[0].shape) - (node.op_type == "look_up")
+        nodes = NodeBuilder(
+            tape, partial(_get_initializer, graph, data), owners.setdefault(id(layer.quant), name), weight
+        )
+        rank = len(node.outputs[0].shape) - (node.op_type == "look_up")  # of the input
         result = getattr(nodes, node.op_type)(node.inputs[0], rank)
         for new in tape.nodes:
             new.name = f"{name}/{new.op_type}"

@@ -1,10 +1,10 @@
 """Traces a decoder with a placeholder for each packed layer, and finds the lengths that the trace holds for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -20,6 +20,14 @@ DOMAIN = "hf_quant_plugin"
 _BATCH, _NEW, _PAST = 2, 3, 5  # all different, and not 0 or 1, or the tracer takes them for constants
 
 
+class _Call(NamedTuple):
+    """The sizes of one call of the graph."""
+
+    batch: int
+    new: int
+    past: int
+
+
 def _multiply(name: str, out_features: int, x: Tensor, bias: Tensor | None) -> Tensor:
     shape = (*x.shape[:-1], out_features)
     y = torch.onnx.ops.symbolic(f"{DOMAIN}::multiply", [x], {"layer": name}, dtype=x.dtype, shape=shape, version=1)
@@ -33,7 +41,8 @@ def _look_up(name: str, width: int, ids: Tensor) -> Tensor:
 
 
 @contextmanager
-def _placeholders(model: nn.Module) -> Iterator[None]:
+def _using_placeholders(model: nn.Module) -> Iterator[None]:
+    """Makes each packed layer record one node that holds its name. graph.py replaces these with real operators."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLayer)}
     for name, layer in layers.items():
         vars(layer)["multiply"] = partial(_multiply, name, layer.quant.out_features)
@@ -43,56 +52,67 @@ def _placeholders(model: nn.Module) -> Iterator[None]:
         del vars(layer)["multiply"], vars(layer)["look_up"]
 
 
-def first_line(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
+    """Returns the first line of the error that started a chain of them."""
     while error.__cause__:
         error = error.__cause__
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
 
 
 def trace(decoder: Decoder) -> ExportedProgram:
-    tokens = decoder.tokens(torch.ones((_BATCH, _PAST + _NEW), dtype=torch.int64), _NEW)
-    past = decoder.past(_BATCH, _PAST)
+    """Raises unless the trace holds for every batch size and every length within the model's context."""
+    tokens = decoder.make_tokens(torch.ones((_BATCH, _PAST + _NEW), dtype=torch.int64), _NEW)
+    past = decoder.make_past(_BATCH, _PAST)
     shapes = [{0: Dim.AUTO, 1: Dim.AUTO} for _ in tokens], [{0: Dim.AUTO, 2: Dim.AUTO} for _ in past]
     try:
-        with _placeholders(decoder.model), traceable(decoder.model):
+        with _using_placeholders(decoder.model), traceable(decoder.model):
             program = torch.export.export(decoder, (tokens, past), dynamic_shapes=shapes, strict=False)
     except Exception as error:  # a model's own code can raise anything
-        raise ValueError(f"torch.export cannot trace its forward pass ({first_line(error)}).") from error
-    _check_lengths(program, decoder.context)
+        raise ValueError(f"torch.export cannot trace its forward pass ({summarize_error(error)}).") from error
+    _check_lengths(program, decoder.context_length)
     return program
 
 
-def _broken(guard: Any, sizes: dict[Any, str], context: int) -> Iterator[tuple[int, int, int]]:
-    """Each `(batch, new, past)` that fails `guard`, of those near a number in it or near the end of the context."""
-    marks = {abs(int(number)) for number in guard.atoms(sympy.Integer)} | {context, _PAST}
-    lengths = {max(2, mark + step) for mark in marks for step in (-2, -1, 0, 1)}
-    batches = lengths if any(sizes.get(symbol) == "batch" for symbol in guard.free_symbols) else {_BATCH}
+def _find_violations(guard: sympy.Basic, roles: Mapping[sympy.Expr, str], context_length: int) -> Iterator[_Call]:
+    """Gives the calls that fail `guard`. It tries sizes near each number in the guard, and near the context's end."""
+    landmarks = {abs(int(number)) for number in guard.atoms(sympy.Integer)} | {context_length, _PAST}
+    lengths = {max(2, landmark + step) for landmark in landmarks for step in (-2, -1, 0, 1)}
+    batches = lengths if any(roles.get(symbol) == "batch" for symbol in guard.free_symbols) else {_BATCH}
     for batch, new, past in product(batches, lengths, lengths):
         values = {"batch": batch, "new": new, "past": past, "total": past + new}
-        if guard.xreplace({size: sympy.Integer(values[role]) for size, role in sizes.items()}) == sympy.false:
-            yield batch, new, past
+        if guard.xreplace({size: sympy.Integer(values[role]) for size, role in roles.items()}) == sympy.false:
+            yield _Call(batch, new, past)
 
 
-def _check_lengths(program: ExportedProgram, context: int) -> None:
+def _find_roles(inputs: Sequence[Tensor]) -> dict[sympy.Expr, str]:
+    """Says what each symbolic size of the traced inputs stands for: "batch", "new", "past" or "total"."""
+    roles = {}
+    for index, tensor in enumerate(inputs):
+        is_cache, is_mask = tensor.dim() == 4, index == 1
+        length = (tensor.shape[2], "past") if is_cache else (tensor.shape[1], "total" if is_mask else "new")
+        for size, role in ((tensor.shape[0], "batch"), length):
+            if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+                raise ValueError("its forward pass fixes the batch size or a length when it is traced.")
+            roles[size.node.expr] = role
+    return roles
+
+
+def _check_lengths(program: ExportedProgram, context_length: int) -> None:
     """A trace follows one side of each `if` on a length, and ONNX drops the guards that note this.
 
     So they are evaluated here. Sizes of 0 and 1 leave no guard; the comparison with torch runs those.
     """
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    sizes: dict[Any, str] = {}
-    for index, tensor in enumerate(inputs):
-        length = (tensor.shape[2], "past") if tensor.dim() == 4 else (tensor.shape[1], "total" if index == 1 else "new")
-        for size, role in ((tensor.shape[0], "batch"), length):
-            if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-                raise ValueError("its forward pass fixes the batch size or a length when it is traced.")
-            sizes[size.node.expr] = role
+    roles = _find_roles(inputs)
     shape_env = inputs[0].fake_mode.shape_env
     guards = {sympy.sympify(shape_env.replace(guard.expr)) for guard in shape_env.guards}
-    if broken := [case for guard in guards for case in _broken(guard, sizes, context)]:
-        batch, new, past = min(broken, key=lambda case: (case[1] + case[2], case))
-        if past + new <= context:
-            raise ValueError(
-                f"its code takes another path for {new} new tokens after {past} in a batch of {batch}, "
-                "and a traced graph holds only one path."
-            )
-        warn_once(f"the ONNX graph is not valid past this model's context of {context} tokens.")
+    violations = [call for guard in guards for call in _find_violations(guard, roles, context_length)]
+    if not violations:
+        return
+    shortest = min(violations, key=lambda call: (call.past + call.new, call))
+    if shortest.past + shortest.new <= context_length:
+        raise ValueError(
+            f"its code takes another path for {shortest.new} new tokens after {shortest.past} in a batch of "
+            f"{shortest.batch}, and a traced graph holds only one path."
+        )
+    warn_once(f"the ONNX graph is not valid past this model's context of {context_length} tokens.")

@@ -17,6 +17,7 @@ from support.onnx_runtime import session
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_quant_plugin import QuantConfig, export
+from hf_quant_plugin.exports import exporting
 from hf_quant_plugin.nn.layer import QuantLayer
 
 slow = pytest.mark.slow
@@ -263,11 +264,9 @@ def test_a_mixture_of_experts_is_refused(tiny, tmp_path):
 
 
 def test_groups_across_outputs_are_refused_by_name(tiny):
-    from hf_quant_plugin.exports.onnx.blocks import check_fits
-
     weight = quantize(tiny(), method="rtn", group_size=1).model.layers[0].mlp.up_proj.stored()
     with pytest.raises(ValueError, match="up_proj has groups that run across outputs"):
-        check_fits(replace(weight, scale=weight.scale[:2]), "up_proj")
+        exporting.check("onnx", {"up_proj": replace(weight, scale=weight.scale[:2])})
 
 
 def test_a_missing_extra_is_named(tiny, tmp_path, monkeypatch):

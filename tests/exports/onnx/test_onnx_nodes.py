@@ -15,7 +15,7 @@ from hf_quant_plugin.exports.onnx.blocks import to_blocks
 def run(kind, weight, x, gain=1.0):
     import onnx_ir as ir
 
-    from hf_quant_plugin.exports.onnx.nodes import Nodes
+    from hf_quant_plugin.exports.onnx.nodes import NodeBuilder
 
     held = {}
 
@@ -23,7 +23,7 @@ def run(kind, weight, x, gain=1.0):
         return held.setdefault(name, ir.val(name, const_value=ir.tensor(tensor.contiguous().numpy(), name=name)))
 
     tape, source = ir.tape.Tape(), ir.val("x", ir.tensor(x.numpy()).dtype, [None] * x.dim())
-    result = getattr(Nodes(tape, store, "layer", to_blocks(weight, gain)), kind)(source, x.dim())
+    result = getattr(NodeBuilder(tape, store, "layer", to_blocks(weight, gain)), kind)(source, x.dim())
     result.dtype = ir.DataType.FLOAT
     opsets = {"": 18, "com.microsoft": 1}
     graph = ir.Graph([source], [result], nodes=tape.nodes, initializers=list(held.values()), opset_imports=opsets)
