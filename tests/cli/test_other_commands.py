@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from support.commands import as_json, refusal, run
+from support.foreign import PEERS
 from support.models import load, logits, quantize, relative_error, run_python
 from transformers import AutoTokenizer
 
@@ -16,7 +17,6 @@ from hf_quant_plugin import QuantConfig, evaluate, report
 from hf_quant_plugin.cli import app, timing
 from hf_quant_plugin.exports import exporting
 
-CHECKPOINTS = Path(__file__).parents[3] / "shared" / "data" / "checkpoints"
 TEXT = "A line of text, and then\nanother, which is longer than the first.\n" * 4
 
 
@@ -59,9 +59,8 @@ def test_inspect_agrees_with_the_loaded_model(tiny, kind):
     assert found["bytes"] == sum(path.stat().st_size for path in Path("out").glob("*.safetensors"))
 
 
-@pytest.mark.skipif(not CHECKPOINTS.is_dir(), reason="needs the checkpoints that other libraries packed")
 def test_inspect_reads_what_other_libraries_wrote():
-    for folder in filter(Path.is_dir, CHECKPOINTS.iterdir()):
+    for folder in PEERS.values():
         found, expected = packed(as_json("inspect", folder)["layers"]), loaded(folder)
         if "axis0" in folder.name:  # its groups run across outputs
             expected = {name: (shape, bits, 64) for name, (shape, bits, _) in expected.items()}

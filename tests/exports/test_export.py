@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.foreign import DATA, SIZES, assert_same_weights, needs_data
+from support.foreign import SIZES, assert_same_weights, peer_checkpoint
 from support.models import load, logits, quantize, read_config, relative_error
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -64,7 +64,6 @@ def test_conv1d_layers_go_to_gptq_only(tiny, tmp_path):
     assert_comes_back(model, tmp_path, "gptq")
 
 
-@needs_data
 @pytest.mark.parametrize(
     ("name", "holders"),
     {
@@ -79,7 +78,7 @@ def test_conv1d_layers_go_to_gptq_only(tiny, tmp_path):
     }.items(),
 )
 def test_an_import_goes_to_each_format_that_holds_it(name, holders, tmp_path):
-    source = DATA / "checkpoints" / name
+    source = peer_checkpoint(name)
     model = load(source, quantization_config=QuantConfig(fuse=False))
     for format in FORMATS:
         if format not in holders:

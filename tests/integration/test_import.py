@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.foreign import (
     DATA,
+    PEERS,
     SIZES,
     assert_same_weights,
     awq_layer,
@@ -27,10 +28,6 @@ from hf_quant_plugin import QuantConfig, fusion
 from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
 from hf_quant_plugin.formats.foreign import describe
 
-CHECKPOINTS = [
-    *("awq-gemm-g64", "awq-gemv-g64", "compressed-tensors-4bit-asym", "gptq-3bit-g32", "gptq-4bit-g32-sym"),
-    *("gptq-4bit-g32-asym-actorder", "gptq-4bit-per-channel", "gptq-v2-2bit", "hqq-3bit-axis0", "hqq-4bit-g64"),
-]
 DOWN = "model.layers.1.mlp.down_proj"
 
 
@@ -52,10 +49,9 @@ def gptq(tiny, tmp_path_factory):
     return folder, write_foreign(tiny(**SIZES), folder, settings, lambda _, shape: gptq_layer(shape, seed=0))
 
 
-@needs_data
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", PEERS)
 def test_a_checkpoint_of_another_library_gives_its_logits_and_saves(name, tmp_path):
-    folder = DATA / "checkpoints" / name
+    folder = PEERS[name]
     expected = load_file(folder / "expected.safetensors")
     model, info = load(
         folder, dtype=torch.float32, quantization_config=QuantConfig(int8_activations=False), output_loading_info=True

@@ -1,4 +1,4 @@
-"""Writes other libraries' checkpoints with packers of its own, in Python's integers."""
+"""Finds checkpoints that other libraries wrote, and writes more with packers of its own, in Python's integers."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,20 @@ from .models import load, logits, read_config
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data, with other libraries' files, is absent")
+# The repository has one or two checkpoints of each format, and ../shared may have more.
+PEERS = {
+    folder.name: folder
+    for root in (DATA / "checkpoints", Path(__file__).parents[1] / "saved" / "peers")
+    for folder in sorted(root.glob("*"))
+    if folder.is_dir()
+}
 # Sizes that every format takes.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "attention_bias": False}
+
+
+def peer_checkpoint(name):
+    """Returns the folder of one of `PEERS`, or skips the test if only ../shared has it and is absent."""
+    return PEERS.get(name) or pytest.skip(f"{name} is in ../shared/data, which is absent")
 
 
 def words(codes, bits):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.foreign import PEERS
 from support.models import IDS, KINDS, load, logits, quantize, relative_error
 from support.onnx_runtime import session
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -21,7 +22,6 @@ from hf_quant_plugin.exports import exporting
 from hf_quant_plugin.nn.layer import QuantLayer
 
 slow = pytest.mark.slow
-CHECKPOINTS = Path(__file__).parents[4] / "shared/data/checkpoints"
 PROMPTS = [[5, 17, 99, 3, 42], [0, 0, 30, 101, 4]]  # 0 is padding
 LONGROPE = {"type": "longrope", "short_factor": [1.0] * 12, "long_factor": [8.0] * 12}
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -184,9 +184,7 @@ def test_the_graph_switches_its_rotary_frequencies_where_the_model_does(tmp_path
 
 @slow
 def test_an_imported_act_order_checkpoint_exports(tmp_path):
-    if not CHECKPOINTS.exists():
-        pytest.skip(f"{CHECKPOINTS} is absent")
-    model = load(CHECKPOINTS / "gptq-4bit-g32-asym-actorder", quantization_config=QuantConfig(int8_activations=False))
+    model = load(PEERS["gptq-4bit-g32-asym-actorder"], quantization_config=QuantConfig(int8_activations=False))
     assert any(layer.order is not None for layer in model.modules() if isinstance(layer, QuantLayer))
     to_onnx(model, tmp_path / "onnx")
     assert error_against(dequantized(model), tmp_path / "onnx") < 1e-4
