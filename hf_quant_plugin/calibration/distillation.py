@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,68 +13,74 @@ from ..kernels import ops
 from ..kernels.resident import ResidentWeight
 from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer, multiplying_with
-from ..structure.nested import leaves, map_leaves
 from ..tensor.weight import per_input, sum_groups
-from . import ranks
-from .placement import for_compute
+from .stand_in import predict
 from .store import Store, Stored
-from .tuning import descend, split
+from .tuning import ParameterGroup, descend, hold_out, total_loss
 
 _TOP_TOKENS = 128
 _GAIN_RATE = 0.008
 
 
-def predict(model: Any, batch: Inputs, device: torch.device) -> tuple[Tensor, bool]:
-    """Log-probabilities and True, or the model's first output and False where it predicts no classes."""
-    output = model(**map_leaves(batch, lambda tensor: for_compute(tensor, device)))
-    logits = getattr(output, "logits", None)
-    if isinstance(logits, Tensor) and logits.shape[-1] > 1:
-        return logits.log_softmax(-1), True
-    return next(tensor for tensor in leaves(output) if tensor.is_floating_point()), False
+class Target(NamedTuple):
+    """What the teacher gave for one batch."""
+
+    values: Stored  # the log-probabilities of `tokens`, or else its whole output
+    tokens: Stored | None  # its likeliest tokens, if it predicts any
 
 
-def teacher_targets(teacher: Any, batches: list[Inputs], store: Store, device: torch.device) -> list[list[Stored]]:
+def record_targets(teacher: nn.Module, batches: list[Inputs], store: Store, device: torch.device) -> list[Target]:
     targets = []
     for batch in tqdm(batches, desc="Recording predictions"):
         values, is_distribution = predict(teacher, batch, device)
-        kept = values.topk(min(_TOP_TOKENS, values.shape[-1])) if is_distribution else (values,)
-        targets.append([Stored(store, tensor) for tensor in kept])
+        if is_distribution:
+            top = values.topk(min(_TOP_TOKENS, values.shape[-1]))
+            targets.append(Target(Stored(store, top.values), Stored(store, top.indices)))
+        else:
+            targets.append(Target(Stored(store, values), None))
     return targets
 
 
-def _divergence(found: Tensor, wanted: Tensor, tokens: Tensor | None = None) -> Tensor:
-    if tokens is None:
+def _divergence(found: Tensor, target: Target) -> Tensor:
+    """Returns the KL over the teacher's likeliest tokens, or the relative squared error if it predicts none."""
+    wanted = target.values.load(found.device)
+    if target.tokens is None:
         return (found - wanted).square().mean() / wanted.square().mean()
-    # KL over the teacher's likeliest tokens, with all the others as one more.
-    ours, theirs = (
-        torch.cat([top, (1 - top.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()], -1).clamp(min=-100)
-        for top in (found.gather(-1, tokens), wanted)
-    )
+    ours = _with_other_tokens(found.gather(-1, target.tokens.load(found.device)))
+    theirs = _with_other_tokens(wanted)
     return (theirs.exp() * (theirs - ours)).sum(-1).mean()
+
+
+def _with_other_tokens(top: Tensor) -> Tensor:
+    """Appends one log-probability that stands for all the tokens outside `top`."""
+    others = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=1e-6).log()
+    return torch.cat([top, others], -1).clamp(min=-100)
 
 
 class _ScaledProduct(torch.autograd.Function):
     """`x @ weight.T`, with each group's scale times `exp(log_gain)`. It keeps no dense weight for backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, log_gain: Tensor, w: ResidentWeight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, log_gain: Tensor, weight: ResidentWeight) -> Tensor:
         ctx.save_for_backward(x, log_gain)
-        ctx.w = w
-        return x @ _dense(w, log_gain).T
+        ctx.weight = weight
+        return x @ _dequantize_scaled(weight, log_gain).T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        (x, log_gain), w = ctx.saved_tensors, ctx.w
-        dense = _dense(w, log_gain)
-        each = (grad.reshape(-1, w.out_features).T @ x.reshape(-1, w.in_features)).mul_(dense)
-        return grad @ dense, sum_groups(each, w.group_size), None
+        x, log_gain = ctx.saved_tensors
+        weight = ctx.weight
+        dense = _dequantize_scaled(weight, log_gain)
+        weight_grad = grad.reshape(-1, weight.out_features).T @ x.reshape(-1, weight.in_features)
+        return grad @ dense, sum_groups(weight_grad.mul_(dense), weight.group_size), None
 
 
-def _dense(w: ResidentWeight, log_gain: Tensor) -> Tensor:
-    return ops.dequantize(w, torch.float32).mul_(per_input(log_gain.exp(), w.group_size, w.in_features))
+def _dequantize_scaled(weight: ResidentWeight, log_gain: Tensor) -> Tensor:
+    gain = per_input(log_gain.exp(), weight.group_size, weight.in_features)
+    return ops.dequantize(weight, torch.float32).mul_(gain)
 
 
-def _product(layer: QuantLayer, log_gain: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+def _multiply(layer: QuantLayer, log_gain: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     y = _ScaledProduct.apply(x, log_gain, layer.resident())
     return y if bias is None else y + bias
 
@@ -83,25 +89,28 @@ def distil(
     model: nn.Module,
     layers: list[QuantLayer],
     batches: list[Inputs],
-    targets: list[list[Stored]],
+    targets: list[Target],
     steps: int,
     seed: int,
     device: torch.device,
 ) -> None:
-    """Changes the scales only if that lowers the loss on samples that it did not learn from."""
-    training, held_out = split(list(range(len(batches))))
-    gains = {layer: torch.zeros_like(layer.stored().scale, dtype=torch.float32, requires_grad=True) for layer in layers}
+    """Learns a factor for each scale of `layers`. The scales change only if the loss on held-out batches falls."""
+    training, held_out = hold_out(list(range(len(batches))))
+    log_gains = {
+        layer: torch.zeros_like(layer.stored().scale, dtype=torch.float32, requires_grad=True) for layer in layers
+    }
 
     def loss(batch: int) -> Tensor:
-        return _divergence(predict(model, batches[batch], device)[0], *(held.load(device) for held in targets[batch]))
+        return _divergence(predict(model, batches[batch], device).values, targets[batch])
 
-    best = None
-    with multiplying_with({layer: partial(_product, layer, gain) for layer, gain in gains.items()}):
-        least = ranks.total(sum(loss(batch).item() for batch in held_out))
-        checks = descend([(list(gains.values()), _GAIN_RATE)], loss, training, steps, str(seed))
-        for check in tqdm(checks, total=steps, desc="Distilling scales"):
-            if check and (found := ranks.total(sum(loss(batch).item() for batch in held_out))) < least:
-                least, best = found, {layer: gain.detach().exp() for layer, gain in gains.items()}
-    for layer, gain in (best or {}).items():
+    best = {}
+    with multiplying_with({layer: partial(_multiply, layer, log_gain) for layer, log_gain in log_gains.items()}):
+        least = total_loss(loss, held_out)
+        progress = descend([ParameterGroup(list(log_gains.values()), _GAIN_RATE)], loss, training, steps, str(seed))
+        for is_check in tqdm(progress, total=steps, desc="Distilling scales"):
+            if is_check and (found := total_loss(loss, held_out)) < least:
+                least = found
+                best = {layer: log_gain.detach().exp() for layer, log_gain in log_gains.items()}
+    for layer, gain in best.items():
         weight = layer.stored()
         layer.store(replace(weight, scale=storable_scale(weight.scale.float() * gain)))

@@ -1,22 +1,26 @@
-"""For the length of a calibration each expert is a linear layer of its own, so every method treats it as one."""
+"""Splits stacks of experts into linear layers for a calibration, so that no method needs code for stacks."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels import ops
 from ..kernels.experts import by_expert
-from ..nn.experts import each_matrix, pack_stack, replace_stack, stack_weights
+from ..nn.experts import each_matrix, pack_stack, replace_stack, restore_stacks, stack_weights
+from ..nn.layer import QuantLayer
+from ..structure.roles import weight_of
 from ..structure.stacks import StackLayout, packed_name
 
+# A note lists up to this many experts by number, and counts any more.
 _MOST_LISTED = 12
 
 
 class SplitExperts(nn.ModuleList):
-    """Stands where a `QuantExperts` will. Its layers' weights are views of the dense stack."""
+    """Stands in for a `QuantExperts` until its experts are packed. Their weights are views of the dense stack."""
 
     is_loading = False
 
@@ -34,12 +38,11 @@ class SplitExperts(nn.ModuleList):
         return by_expert(x, index, len(self), lambda part, expert: self[expert](part))
 
     @property
-    def dtype(self) -> Any:
-        return self[0].weight.dtype
+    def dtype(self) -> torch.dtype:
+        return weight_of(self[0]).dtype
 
     def matrices(self, index: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        layers: list[Any] = list(self)
-        dense = torch.stack([layer.weight.detach().clone() for layer in layers])
+        dense = torch.stack([weight_of(layer).detach().clone() for layer in self])
         return (dense if index is None else dense[index]).to(dtype=dtype)
 
 
@@ -52,23 +55,38 @@ def split(model: nn.Module, stacks: Mapping[str, StackLayout]) -> None:
         replace_stack(model, name, SplitExperts(model.get_parameter(name), layout))
 
 
+@contextmanager
+def splitting(model: nn.Module, stacks: Mapping[str, StackLayout]) -> Iterator[None]:
+    """Splits the stacks for a check, and then puts them back as the loader expects them."""
+    split(model, stacks)
+    try:
+        yield
+    finally:
+        restore_stacks(model)
+
+
 def join_packed(model: nn.Module, stacks: Mapping[str, StackLayout], notes: dict[str, str]) -> None:
-    """Makes one layer of each stack's packed experts, and one note of theirs."""
+    """Joins each stack's packed experts into one layer, and their notes into one note."""
     for name, layout in stacks.items():
-        experts: Any = model.get_submodule(packed_name(name))
-        weight = stack_weights([layer.stored() for layer in experts])
+        experts = model.get_submodule(packed_name(name)).children()
+        weight = stack_weights([cast(QuantLayer, expert).stored() for expert in experts])
         layer = pack_stack(model, name, layout, weight)
         layer.hold(ops.to_resident(weight).tensors())
         layer.quant.loading = False
-        numbers = defaultdict(list)
-        for number, each in enumerate(expert_names(name, layout)):
-            if each in notes:
-                numbers[notes.pop(each)].append(number)
-        if numbers:
-            notes[packed_name(name)] = "; ".join(f"{_listed(v, layout.experts)}: {note}" for note, v in numbers.items())
+        _join_notes(notes, name, layout)
 
 
-def _listed(numbers: Collection[int], experts: int) -> str:
+def _join_notes(notes: dict[str, str], stack: str, layout: StackLayout) -> None:
+    experts_by_note = defaultdict(list)
+    for number, name in enumerate(expert_names(stack, layout)):
+        if name in notes:
+            experts_by_note[notes.pop(name)].append(number)
+    parts = [f"{_describe_experts(numbers, layout.experts)}: {note}" for note, numbers in experts_by_note.items()]
+    if parts:
+        notes[packed_name(stack)] = "; ".join(parts)
+
+
+def _describe_experts(numbers: Collection[int], experts: int) -> str:
     if len(numbers) == experts:
         return "every expert"
     if len(numbers) > _MOST_LISTED:
@@ -76,15 +94,29 @@ def _listed(numbers: Collection[int], experts: int) -> str:
     return f"expert{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
-def expert_places(block: nn.Module) -> dict[nn.Module, tuple[nn.Module, str]]:
-    """For each module of an expert: its list, and its name within the expert. Modules at one place do not feed
-    each other. A list of the model's own holds experts if a router beside it has an output for each."""
-    places: dict[nn.Module, tuple[nn.Module, str]] = {}
-    for holder in block.modules():
-        beside = [child for child in holder.children() if not isinstance(child, nn.ModuleList | nn.ModuleDict)]
-        routed = {len(p) for child in beside for p in child.parameters() if p.dim() == 2}
-        for each in holder.children():
-            is_list = isinstance(each, nn.ModuleList | nn.ModuleDict) and len(each) in routed
-            if is_list or isinstance(each, SplitExperts):
-                places |= {m: (each, name) for expert in each.children() for name, m in expert.named_modules()}
-    return places
+class ExpertPlace(NamedTuple):
+    """Where a module sits within its expert. Modules at the same place do not feed each other."""
+
+    experts: nn.Module  # the list that holds the expert
+    name: str  # the module's name within the expert
+
+
+def expert_places(block: nn.Module) -> dict[nn.Module, ExpertPlace]:
+    """Returns the place of each module that belongs to an expert."""
+    return {
+        module: ExpertPlace(experts, name)
+        for holder in block.modules()
+        for experts in _expert_lists(holder)
+        for expert in experts.children()
+        for name, module in expert.named_modules()
+    }
+
+
+def _expert_lists(holder: nn.Module) -> Iterator[nn.Module]:
+    """Yields the children that hold experts. A list of the model's own does if a router beside it has as many rows."""
+    others = [child for child in holder.children() if not isinstance(child, nn.ModuleList | nn.ModuleDict)]
+    router_sizes = {len(parameter) for child in others for parameter in child.parameters() if parameter.dim() == 2}
+    for child in holder.children():
+        is_routed = isinstance(child, nn.ModuleList | nn.ModuleDict) and len(child) in router_sizes
+        if is_routed or isinstance(child, SplitExperts):
+            yield child

@@ -1,10 +1,9 @@
-"""GPTQ on one block: each group of layers in turn, seeing the rounding that came before it."""
+"""GPTQ on one block. Its layers are rounded in stages, and each stage sees the rounding of those before it."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,15 @@ from torch import Tensor, nn
 from ..kernels.huge_pages import trim_heap
 from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
+from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups, watching_inputs
 from . import ranks
-from .experts import expert_places
+from .block_context import BlockContext
+from .experts import ExpertPlace, expert_places
+from .layers import install, weight_matrix
 from .replay import Stream
+from .statistics import Hessian, as_rows
 from .store import Stored
-from .visit import BlockContext, Hessian, as_rows, install, matrix
 
 # Each stage costs a pass. In a block with more groups than this, neighbours share one.
 _MOST_STAGES = 12
@@ -25,109 +27,141 @@ _MOST_STAGES = 12
 _HESSIAN_BYTES = 500_000_000
 # glibc maps anything larger afresh, and does not use the room that activations have left on its heap.
 _LARGE_BYTES = 32 << 20
-# For each input of a layer: the tokens that are enough, and the uncorrelated ones imagined beside fewer.
-_ENOUGH_TOKENS, _PRIOR = 4, 0.1
+# A layer that sees fewer tokens than this for each input is given `_PRIOR` uncorrelated ones for each as well.
+_ENOUGH_TOKENS = 4
+_PRIOR = 0.1
 # Other text has other correlations, and wakes inputs that the samples left quiet. So each input is given noise
 # of its own, with these shares of its own energy and of the mean.
-_OWN_NOISE, _MEAN_NOISE = 0.15, 0.03
+_OWN_NOISE = 0.15
+_MEAN_NOISE = 0.03
+# Inputs that differ from the dense model's by more than this share of their norm are taken to be other tokens.
+_MOST_DRIFT = 0.8
+
+Group = list[nn.Module]  # layers that share an input
+DenseInputs = dict[nn.Module, dict[int, Stored]]  # by a group's first layer, and then by batch
 
 
-class _Seen(Exception):
-    pass
+class _InputsSeen(Exception):
+    """Ends a block's pass early, once the stage has all its inputs."""
 
 
-class _Statistics:
-    """Of one group's inputs: X now, and X0 in the dense model. An expert has no X0, as rounding changes which
-    tokens it is sent."""
+class _GroupStatistics:
+    """Sums over one group's inputs: X in the partly quantized model, and X0 in the dense one.
 
-    def __init__(self, layers: list[nn.Module], is_expert: bool) -> None:
-        self.layers, self.is_expert = layers, is_expert
-        self.weight = torch.cat([matrix(layer) for layer in layers]) if len(layers) > 1 else matrix(layers[0])
+    The drift, W (X0 - X)' X, lets a layer make up for the error before it. An expert has none, as rounding
+    changes which tokens it is sent.
+    """
+
+    def __init__(self, layers: Group, is_expert: bool) -> None:
+        self.layers = layers
+        self.is_expert = is_expert
+        weights = [weight_matrix(layer) for layer in layers]
+        self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         out_features, in_features = self.weight.shape
         self.hessian = Hessian(in_features, self.weight.device)
-        self.through_weight = 2 * out_features < in_features  # the cheaper order of multiplying
-        rows = 0 if is_expert else out_features if self.through_weight else in_features
-        self.cross = self.weight.new_zeros(rows, in_features)
+        # With few outputs it is cheaper to multiply by W batch by batch than once at the end.
+        self.applies_weight_early = 2 * out_features < in_features
+        rows = out_features if self.applies_weight_early else in_features
+        self.drift_sum = self.weight.new_zeros(0 if is_expert else rows, in_features)
 
-    def add(self, x: Tensor, x0: Tensor | None) -> None:
+    def add(self, x: Tensor, dense_x: Tensor | None) -> None:
         self.hessian.add(x)
         # Where a model picks tokens for a layer, they may be others than before, with nothing to compare.
-        if x0 is not None and x0.shape == x.shape and (change := x0 - x).norm() < 0.8 * x0.norm():
-            self.cross.addmm_(self.weight @ change.T if self.through_weight else change.T, x)
+        if dense_x is None or dense_x.shape != x.shape:
+            return
+        change = dense_x - x
+        if change.norm() < _MOST_DRIFT * dense_x.norm():
+            self.drift_sum.addmm_(self.weight @ change.T if self.applies_weight_early else change.T, x)
 
     def drifts(self) -> tuple[Tensor | None, ...]:
+        """Returns each layer's drift, as `[out, in]`."""
         if self.is_expert:
             return (None,) * len(self.layers)
-        drift = self.cross if self.through_weight else self.weight @ self.cross
-        return drift.nan_to_num_(0.0, 0.0, 0.0).split([len(matrix(layer)) for layer in self.layers])
+        drift = self.drift_sum if self.applies_weight_early else self.weight @ self.drift_sum
+        return drift.nan_to_num_(0.0, 0.0, 0.0).split([matrix_shape(layer)[0] for layer in self.layers])
 
 
-def gptq_block(visit: BlockContext, keep: bool = False) -> tuple[Stream, dict[nn.Module, Rounding]]:
-    """Packs the layers that the data reaches. Gives the dense stream past the block and, with `keep`, each
-    layer's codes before rounding."""
-    groups = input_groups(visit.probe, visit.schemes)
-    dense_inputs: dict[nn.Module, dict[int, Stored]] = defaultdict(dict)
+def gptq_block(context: BlockContext, keep_roundings: bool = False) -> tuple[Stream, dict[nn.Module, Rounding]]:
+    """Packs the layers that the data reaches.
 
-    def take(layer: nn.Module, batch: int, x: Tensor) -> None:
-        dense_inputs[layer][batch] = Stored(visit.replay.store, x)
+    Returns the block's dense outputs and, with `keep_roundings`, each layer's codes before they were rounded.
+    """
+    groups = input_groups(context.probe, context.schemes)
+    places = expert_places(context.block)
+    dense_inputs: DenseInputs = defaultdict(dict)
 
-    places = expert_places(visit.block)
-    following = visit.dense_pass([group[0] for group in groups if group[0] not in places], take)
+    def keep_input(layer: nn.Module, batch: int, x: Tensor) -> None:
+        dense_inputs[layer][batch] = Stored(context.replay.store, x)
+
+    outputs = context.run_dense([group[0] for group in groups if group[0] not in places], keep_input)
     roundings = {}
-    for members in _stages(groups, places):
-        stage = {group[0]: _Statistics(group, group[0] in places) for group in members}
-        _collect(visit, stage, {layer: dense_inputs.pop(layer, {}) for layer in stage})
-        while stage:
-            for layer, rounding in _solve(visit, stage.popitem()[1]):
+    for members in _split_into_stages(groups, places):
+        stage = {group[0]: _GroupStatistics(group, is_expert=group[0] in places) for group in members}
+        stage_inputs = {layer: dense_inputs.pop(layer, {}) for layer in stage}
+        for batch in context.batches:
+            _add_batch(context, batch, stage, stage_inputs)
+        while stage:  # each group's statistics are freed as soon as it is rounded
+            for layer, rounding in _round_group(context, stage.popitem()[1]):
                 install(layer, rounding.packed())
-                roundings.update({layer: rounding} if keep else {})
-    return following, roundings
+                if keep_roundings:
+                    roundings[layer] = rounding
+    return outputs, roundings
 
 
-def _stages(groups: list[list[nn.Module]], places: Mapping[nn.Module, Any]) -> Iterator[list[list[nn.Module]]]:
+def _split_into_stages(groups: list[Group], places: Mapping[nn.Module, ExpertPlace]) -> Iterator[list[Group]]:
+    """Yields the groups whose statistics can be collected in one pass, in the order of the block."""
     others = [group[0] for group in groups if group[0] not in places]
     turn = {layer: i // math.ceil(len(others) / _MOST_STAGES) for i, layer in enumerate(others)}
-    stages = defaultdict(list)
+    stages: dict[Hashable, list[Group]] = defaultdict(list)
     for group in groups:
         stages[places.get(group[0]) or turn[group[0]]].append(group)
     for members in stages.values():
-        size = max(1, _HESSIAN_BYTES // (4 * matrix(members[0][0]).shape[1] ** 2))
-        yield from (members[start : start + size] for start in range(0, len(members), size))
+        in_features = matrix_shape(members[0][0])[1]
+        size = max(1, _HESSIAN_BYTES // (4 * in_features**2))
+        for start in range(0, len(members), size):
+            yield members[start : start + size]
 
 
-def _collect(
-    visit: BlockContext, stage: dict[nn.Module, _Statistics], dense_inputs: dict[nn.Module, dict[int, Stored]]
+def _add_batch(
+    context: BlockContext, batch: int, stage: Mapping[nn.Module, _GroupStatistics], dense_inputs: DenseInputs
 ) -> None:
-    for batch in visit.batches:
-        seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
-        wanted = {layer: held[batch].shape[0] for layer, held in dense_inputs.items() if batch in held}
+    """Runs the partly packed block on one quantized batch, and adds the stage's inputs to its statistics."""
+    inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    expected_tokens = {layer: held[batch].shape[0] for layer, held in dense_inputs.items() if batch in held}
 
-        def watch(layer: nn.Module, x: Tensor, seen: dict = seen, wanted: dict = wanted) -> None:
-            seen[layer].append(as_rows(x))
-            if wanted and all(sum(map(len, seen.get(each, ()))) >= rows for each, rows in wanted.items()):
-                raise _Seen  # the rest of the block need not run
+    def watch(layer: nn.Module, x: Tensor) -> None:
+        inputs[layer].append(as_rows(x))
+        complete = (sum(map(len, inputs.get(each, ()))) >= tokens for each, tokens in expected_tokens.items())
+        if expected_tokens and all(complete):
+            raise _InputsSeen
 
-        with visit.memo.serving(visit.schemes), watching_inputs(stage, watch), suppress(_Seen):
-            visit.replay.run(visit.step, visit.quantized, batch)
-        for layer, calls in seen.items():
-            held = dense_inputs[layer].pop(batch, None)
-            stage[layer].add(torch.cat(calls), held.load(visit.replay.device) if held else None)
+    with context.memo.serving(context.schemes), watching_inputs(stage, watch), suppress(_InputsSeen):
+        context.replay.run(context.step, context.quantized, batch)
+    for layer, calls in inputs.items():
+        held = dense_inputs[layer].pop(batch, None)
+        stage[layer].add(torch.cat(calls), held.load(context.replay.device) if held else None)
 
 
-def _solve(visit: BlockContext, statistics: _Statistics) -> Iterator[tuple[nn.Module, Rounding]]:
+def _round_group(context: BlockContext, statistics: _GroupStatistics) -> Iterator[tuple[nn.Module, Rounding]]:
+    """Yields each layer of the group with its rounding, or nothing if no token reached the group."""
     statistics.hessian.add_other_ranks()
-    ranks.add_up([statistics.cross])
+    ranks.add_up([statistics.drift_sum])
     if not statistics.hessian.tokens:
         return
     layers, drifts, hessian = statistics.layers, statistics.drifts(), statistics.hessian.matrix()
-    # An expert may well see fewer tokens than it has inputs, and would fit those at the cost of all others.
-    tokens_each = statistics.hessian.tokens / len(hessian)
-    prior = _PRIOR / tokens_each if tokens_each < _ENOUGH_TOKENS else 0
-    diagonal = hessian.diagonal()
-    diagonal += (_OWN_NOISE + prior) * diagonal + (_MEAN_NOISE + prior) * diagonal.mean()
-    del statistics
+    _add_noise(hessian, statistics.hessian.tokens)
+    del statistics  # its copy of the weights would add to the peak of memory below
     if hessian.is_cpu and hessian.nbytes > _LARGE_BYTES:
         trim_heap()
     factor = factorise(hessian)
     for layer, drift in zip(layers, drifts, strict=True):
-        yield layer, gptq(matrix(layer), visit.schemes[layer], factor, drift)
+        yield layer, gptq(weight_matrix(layer), context.schemes[layer], factor, drift)
+
+
+def _add_noise(hessian: Tensor, tokens: int) -> None:
+    """Raises the diagonal in place, so that GPTQ does not fit its samples at the cost of other text."""
+    # An expert may well see fewer tokens than it has inputs.
+    tokens_per_input = tokens / len(hessian)
+    prior = _PRIOR / tokens_per_input if tokens_per_input < _ENOUGH_TOKENS else 0
+    diagonal = hessian.diagonal()
+    diagonal += (_OWN_NOISE + prior) * diagonal + (_MEAN_NOISE + prior) * diagonal.mean()

@@ -1,58 +1,75 @@
-"""Keeps the results of attention and of packed layers, as GPTQ runs the start of a block once for each stage."""
+"""Saves GPTQ from repeating work, as it runs the start of a block once for each stage."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..nn.layer import multiplying_with
+from ..nn.layer import QuantLayer, multiplying_with
 from .store import Store, Stored
 
 
+class _Result(NamedTuple):
+    values: Stored  # permuted to be contiguous
+    dim_order: tuple[int, ...]  # the original's layout, which the model's code may count on
+
+
 class Memo(TorchFunctionMode):
-    """Both are pure functions, and are known by their arguments' values. A layer's weight must stay as it is."""
+    """Caches the outputs of attention and packed layers, keyed by a hash of their inputs.
+
+    Clear `results` when a packed layer's weight changes.
+    """
 
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.store = store
-        self.results: dict[Hashable, tuple[Stored, tuple[int, ...]]] = {}
+        self.results: dict[Hashable, _Result] = {}
 
     @contextmanager
-    def serving(self, layers: Iterable[Any]) -> Iterator[None]:
-        def product(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-            return self._result(type(layer).multiply, layer, x, bias)
+    def serving(self, layers: Iterable[nn.Module]) -> Iterator[None]:
+        """Uses the cache for attention, and for those of `layers` that are packed."""
 
-        with self, multiplying_with({layer: partial(product, layer) for layer in layers}):
+        def multiply(layer: QuantLayer, x: Tensor, bias: Tensor | None) -> Tensor:
+            return self._call_cached(type(layer).multiply, layer, x, bias)
+
+        packed = [layer for layer in layers if isinstance(layer, QuantLayer)]
+        with self, multiplying_with({layer: partial(multiply, layer) for layer in packed}):
             yield
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
         if function is nn.functional.scaled_dot_product_attention:
-            return self._result(function, *args, **(kwargs or {}))
+            return self._call_cached(function, *args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
-    def _result(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _call_cached(self, function: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         values = (*args, *kwargs.values())
-        if not all(value.is_cpu for value in values if isinstance(value, Tensor)):  # a GPU computes sooner than copies
-            return function(*args, **kwargs)
-        key = (function, *kwargs, *(_summary(value) if isinstance(value, Tensor) else value for value in values))
+        if not all(value.is_cpu for value in values if isinstance(value, Tensor)):
+            return function(*args, **kwargs)  # a GPU computes the result sooner than it could copy it
+        key = (function, *kwargs, *(_hash_values(value) if isinstance(value, Tensor) else value for value in values))
         if key not in self.results:
             result = function(*args, **kwargs)
-            order = result.dim_order()  # the model's code may count on the layout
-            self.results[key] = Stored(self.store, result.permute(order)), order
+            order = result.dim_order()
+            self.results[key] = _Result(Stored(self.store, result.permute(order)), order)
             return result
         held, order = self.results[key]
         return held.load(torch.device("cpu")).permute([order.index(dim) for dim in range(len(order))])
 
 
-def _summary(tensor: Tensor) -> Hashable:
-    """One sum of each row, with a weight of its own for each column, changes with any of the values."""
+def _hash_values(tensor: Tensor) -> Hashable:
+    """Hashes a weighted sum of each row, which is quicker than hashing every value and changes with any of them."""
     weights = torch.arange(1, tensor.shape[-1] + 1, dtype=torch.float32, device="cpu").sin_()
     values = tensor.float()
-    if not (sums := values @ weights).isfinite().all():  # as with a mask
-        sums = values
-    return tensor.shape, hashlib.sha256(sums.contiguous().numpy().tobytes()).digest()
+    sums = values @ weights
+    hashed = sums if sums.isfinite().all() else values  # the sums of a mask overflow
+    return tensor.shape, hashlib.sha256(hashed.contiguous().numpy().tobytes()).digest()

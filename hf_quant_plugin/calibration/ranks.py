@@ -1,6 +1,6 @@
 """Splits a calibration's samples over the ranks of torch.distributed, and adds up what they measure.
 
-In a process that calibrates alone, every function here gives back what it was handed.
+In a process that calibrates alone, these functions return what they are given, and communicate nothing.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,16 +19,21 @@ from torch import Tensor, nn
 from ..log import warn_once
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
-PATIENCE_SECONDS = 60.0
-_meetings: Counter[str] = Counter()
-_together: ContextVar[bool] = ContextVar("together", default=False)
-_split: ContextVar[bool] = ContextVar("split", default=False)
+PATIENCE_SECONDS = 60.0  # how long a rank waits for the others to begin
+_meetings: Counter[str] = Counter()  # how often this process has begun each job
+# Whether all ranks run this calibration, and whether its batches have been split among them.
+_is_together: ContextVar[bool] = ContextVar("together", default=False)
+_is_split: ContextVar[bool] = ContextVar("split", default=False)
 
 
 def meet(job: str) -> bool:
-    """Whether every rank has come with the same job. A collective would hang where only one of them loads the
-    model, so they meet in the process group's store, and the first to write a verdict there decides for all."""
+    """Waits for the other ranks, and returns whether every one has come with the same job.
+
+    A collective would hang where only one rank loads the model. So they meet in the process group's store, and
+    the first to write a verdict there decides for all.
+    """
     if not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return False
     _meetings[job] += 1
@@ -49,87 +54,93 @@ def meet(job: str) -> bool:
 
 @contextmanager
 def working(together: bool) -> Iterator[None]:
-    tokens = _together.set(together), _split.set(False)
+    """Marks one calibration. `together` is what `meet` returned for it."""
+    together_token, split_token = _is_together.set(together), _is_split.set(False)
     try:
         yield
     finally:
-        _together.reset(tokens[0])
-        _split.reset(tokens[1])
+        _is_together.reset(together_token)
+        _is_split.reset(split_token)
 
 
-def _of_every_rank(value: T) -> list[T]:
-    if not _together.get():
+def _gather(value: T) -> list[T]:
+    if not _is_together.get():
         return [value]
-    values: list[Any] = [None] * dist.get_world_size()
+    values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
-def check_same(value: Any, what: str) -> None:
-    if any(other != value for other in _of_every_rank(value)):
+def check_same(value: object, what: str) -> None:
+    """Raises on every rank unless they all have the same `value`."""
+    if any(other != value for other in _gather(value)):
         raise ValueError(
             f"The ranks differ in {what}. Pass all of the calibration data, in the same order, on every rank; "
             "it is split for you. Or calibrate before torch.distributed is initialised."
         )
 
 
-def of_first(value: T) -> T:
-    """Rank 0's `value`, for what each rank worked out by itself but all must share exactly."""
-    if not _together.get():
+def from_first_rank(value: T) -> T:
+    """Returns rank 0's `value`. Use it for what each rank works out by itself, but all must share exactly."""
+    if not _is_together.get():
         return value
     box = [value]
     dist.broadcast_object_list(box, src=0)
     return box[0]
 
 
-def on_all(condition: bool) -> bool:
-    return all(_of_every_rank(condition))
+def true_on_all(condition: bool) -> bool:
+    return all(_gather(condition))
 
 
 def own_folder(folder: Path) -> Path:
-    return folder / f"rank-{dist.get_rank()}-of-{dist.get_world_size()}" if _together.get() else folder
+    return folder / f"rank-{dist.get_rank()}-of-{dist.get_world_size()}" if _is_together.get() else folder
 
 
-def share(batches: list[T]) -> list[T]:
-    """This rank's batches. All keep the first, so that they probe the model alike; only rank 0 counts it."""
-    if not _together.get():
+def share_batches(batches: list[T]) -> list[T]:
+    """Returns this rank's batches. All keep the first, so that they probe the model alike; only rank 0 counts it."""
+    if not _is_together.get():
         return batches
     if len(batches) <= dist.get_world_size():
         warn_once("there are too few calibration samples to split over the ranks, so each one runs them all.")
         return batches
-    _split.set(True)
+    _is_split.set(True)
     return batches[:1] + batches[1 + dist.get_rank() :: dist.get_world_size()]
 
 
-def counts(batch: int) -> bool:
+def counts_batch(batch: int) -> bool:
     """Whether this rank's `batch`-th batch belongs in its statistics."""
-    return batch > 0 or not _split.get() or dist.get_rank() == 0
+    return batch > 0 or not _is_split.get() or dist.get_rank() == 0
 
 
 def add_up(tensors: Iterable[Tensor]) -> None:
     """Sums each tensor over the ranks, in place."""
-    for tensor in tensors if _split.get() else ():
-        dist.all_reduce(tensor)
+    if _is_split.get():
+        for tensor in tensors:
+            dist.all_reduce(tensor)
 
 
-def total(number: Any) -> Any:
-    return sum(_of_every_rank(number)) if _split.get() else number
+def total(number: Number) -> Number:
+    """Sums a number over the ranks."""
+    return sum(_gather(number)) if _is_split.get() else number
 
 
 def add_up_gradients(parameters: Iterable[Tensor]) -> None:
-    """Adam takes no notice of their scale, so they need no averaging."""
-    for parameter in parameters if _split.get() else ():
+    """Sums each gradient over the ranks. Adam takes no notice of their scale, so they need no averaging."""
+    if not _is_split.get():
+        return
+    for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
         dist.all_reduce(parameter.grad)
 
 
 def make_equal(model: nn.Module) -> None:
-    """Gives every rank the parameters of rank 0. They solve the same sums, but unlike hardware may round apart."""
-    if not _together.get():
+    """Gives every rank the parameters of rank 0. They solve the same sums, but different chips may round apart."""
+    if not _is_together.get():
         return
     parameters = list(model.parameters())
     digests = [hashlib.sha256(p.detach().reshape(-1).view(torch.uint8).numpy().data).digest() for p in parameters]
-    for parameter, *versions in zip(parameters, *_of_every_rank(digests), strict=True):
+    for parameter, *versions in zip(parameters, *_gather(digests), strict=True):
         if len(set(versions)) > 1:
-            parameter.data = of_first(parameter.data)
+            parameter.data = from_first_rank(parameter.data)

@@ -25,7 +25,7 @@ from .store import Store, Stored
 
 class Step(NamedTuple):
     block: str
-    visit: int  # a model may call one block several times
+    call: int  # a model may call one block several times
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Replay:
 
     def _record(self, batch: Inputs, skip: bool, keep_outputs: bool = False) -> Calls:
         calls: Calls = {}
-        visits: Counter[str] = Counter()
+        call_counts: Counter[str] = Counter()
         known: dict[tuple[int, int], tuple[Tensor, Stored | Output]] = {}  # holding a tensor keeps its id its own
         exact: dict[Output, Stored] = {}
 
@@ -120,8 +120,8 @@ class Replay:
             return known[key][1]
 
         def handle(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            step = Step(name, visits[name])
-            visits[name] += 1
+            step = Step(name, call_counts[name])
+            call_counts[name] += 1
             calls[step] = map_leaves((args, kwargs), describe)
             hidden = next(tensor for tensor in leaves((args, kwargs)) if tensor.is_floating_point())
             result = (

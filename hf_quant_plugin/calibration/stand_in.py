@@ -1,48 +1,72 @@
-"""An 8-bit copy of the dense model, for jobs that run it whole. It predicts almost the same, fits where the
-dense model may not, and is faster on a CPU."""
+"""An 8-bit copy of the dense model, for jobs that run it whole.
+
+It predicts almost the same, fits where the dense model may not, and is faster on a CPU.
+"""
 
 import copy
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import nn
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..data.samples import Inputs
 from ..methods.rtn import rtn
 from ..nn.convert import can_pack, matrix_shape
+from ..structure.nested import leaves, map_leaves
 from ..tensor.weight import Scheme
-from .visit import install, matrix
+from .layers import install, weight_matrix
+from .placement import for_compute
 
+# Samples are written as many at once as this much memory has a cache for, up to `_MOST_AT_ONCE`.
 _CACHE_BYTES = 1_000_000_000
 _MOST_AT_ONCE = 32
 
 
-def make_stand_in(model: Any, device: torch.device) -> Any:
+def make_stand_in(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Returns a frozen copy on `device`, with every matrix at 8 bits and the rest in fp32."""
     weights = {id(module.weight): module.weight for module in model.modules() if can_pack(module)}
     stand_in = copy.deepcopy(model, dict(weights))  # the memo shares those weights, rather than copying them
-    owners: dict[int, Any] = {}
+    owners = {}
     for layer in [module for module in stand_in.modules() if can_pack(module)]:
-        key, scheme = id(layer.weight), Scheme(8, 64).fitted(matrix_shape(layer)[1])
-        install(layer, owners[key].stored() if key in owners else rtn(matrix(layer).to(device), scheme))
-        layer.tie_to(owners.setdefault(key, layer))
-    for module in stand_in.modules():  # a weight that is also tied to some other kind of module
+        owner = owners.setdefault(id(layer.weight), layer)
+        if owner is layer:
+            install(layer, rtn(weight_matrix(layer).to(device), Scheme(8, 64).fitted(matrix_shape(layer)[1])))
+        else:
+            install(layer, owner.stored())
+        layer.tie_to(owner)
+    # A weight that is also tied to some other kind of module is still the original's, which must not be cast.
+    for module in stand_in.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None and id(parameter) in weights:
                 module._parameters[name] = nn.Parameter(parameter.detach().clone())
     return stand_in.requires_grad_(False).to(device, torch.float32)
 
 
-def write_samples(stand_in: Any, count: int, length: int, seed: int) -> list[Inputs]:
+class Prediction(NamedTuple):
+    values: Tensor  # log-probabilities, or the model's first output if it predicts no classes
+    is_distribution: bool
+
+
+def predict(model: nn.Module, batch: Inputs, device: torch.device) -> Prediction:
+    """Runs a whole model, which must be on `device` in fp32."""
+    output = model(**map_leaves(batch, lambda tensor: for_compute(tensor, device)))
+    logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor) and logits.shape[-1] > 1:
+        return Prediction(logits.log_softmax(-1), True)
+    return Prediction(next(tensor for tensor in leaves(output) if tensor.is_floating_point()), False)
+
+
+def write_samples(stand_in: PreTrainedModel, count: int, length: int, seed: int) -> list[Inputs]:
     """Has the model continue random first tokens, sampling from its own distribution (as in LLM-QAT)."""
     config = stand_in.config.get_text_config()
     torch.manual_seed(seed)
     starts = torch.randint(stand_in.get_input_embeddings().weight.shape[0], (count, 1))
-    cache = 8 * length * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+    bytes_per_sample = 8 * length * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
+    at_once = min(_MOST_AT_ONCE, max(1, _CACHE_BYTES // bytes_per_sample))
     stand_in.generation_config = GenerationConfig()  # the model's own may be greedy, or stop early
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": length - 1, "eos_token_id": None, "pad_token_id": 0}
     samples = []
-    for ids in starts.split(min(_MOST_AT_ONCE, max(1, _CACHE_BYTES // cache))):
-        ids = ids.to(stand_in.device)
+    for ids in starts.to(stand_in.device).split(at_once):
         samples += stand_in.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu().split(1)
     return [{"input_ids": ids[:, :length]} for ids in samples]

@@ -11,11 +11,14 @@ MEMORY_BUDGET = 300_000_000
 
 
 class Store:
+    """The budget and the file that `Stored` tensors share. The file is in `folder`, or the temporary folder."""
+
     def __init__(self, folder: Path | None) -> None:
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (see `close`)
         self.in_memory = 0
         self.file_size = 0
-        self.free: dict[int, list[int]] = defaultdict(list)  # size -> offsets. Each block needs the same sizes.
+        # The offsets of freed room, by its size. Each block needs the same sizes, so exact matches are enough.
+        self.free: dict[int, list[int]] = defaultdict(list)
 
     def close(self) -> None:
         self.file.close()
@@ -24,7 +27,8 @@ class Store:
 class Stored:
     """A copy of a tensor. Its room is given back when the last reference to it goes."""
 
-    __slots__ = ("dtype", "offset", "shape", "size", "store", "tensor")  # a leaf to `map_leaves`, not a container
+    # With no `__dict__`, `map_leaves` does not look inside it.
+    __slots__ = ("dtype", "offset", "shape", "size", "store", "tensor")
 
     def __init__(self, store: Store, tensor: Tensor) -> None:
         self.store, self.shape, self.dtype, self.size = store, tensor.shape, tensor.dtype, tensor.nbytes
@@ -47,7 +51,7 @@ class Stored:
         store.in_memory -= self.size
 
     def load(self, device: torch.device) -> Tensor:
-        """A new tensor each time, as a block may write to its arguments."""
+        """Returns a new tensor each time, as a block may write to its arguments."""
         if self.tensor is not None:
             return self.tensor.to(device, copy=True)
         tensor = torch.empty(self.shape, dtype=self.dtype)

@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,74 +14,90 @@ from ..methods.tuned import Learnable
 from ..nn.layer import multiplying_with
 from ..structure.nested import leaves
 from . import ranks
+from .block_context import BlockContext
+from .layers import install
 from .replay import Output, Stream
-from .visit import BlockContext, install
 
-_CHECKS = 4  # on the held-out samples, in the course of a run
-# Learning rates, before division by the root of the number of steps: for codes, and for log scales.
-_CODE_RATE, _GAIN_RATE = 0.18, 0.018
+# How many times a run measures its loss on the held-out batches.
+_CHECKS = 4
+# Learning rates for codes and for log scales, before division by the square root of the number of steps.
+_CODE_RATE = 0.18
+_GAIN_RATE = 0.018
 
 
-def split(batches: list[int]) -> tuple[list[int], list[int]]:
-    """Batches to learn from, and one in eight to check on."""
+class ParameterGroup(NamedTuple):
+    parameters: list[Tensor]
+    rate: float
+
+
+def hold_out(batches: list[int]) -> tuple[list[int], list[int]]:
+    """Returns the batches to learn from, and the one in eight to check on."""
     held_out = batches[1::8]
     return [batch for batch in batches if batch not in held_out], held_out
 
 
+def total_loss(loss: Callable[[int], Tensor], batches: list[int]) -> float:
+    """Adds up the loss over `batches`, and over the ranks."""
+    return ranks.total(sum((loss(batch).item() for batch in batches), 0.0))
+
+
 def descend(
-    rates: Iterable[tuple[list[Tensor], float]],
-    loss: Callable[[int], Tensor],
-    batches: list[int],
-    steps: int,
-    seed: str,
+    groups: Iterable[ParameterGroup], loss: Callable[[int], Tensor], batches: list[int], steps: int, seed: str
 ) -> Iterator[bool]:
-    """Adam with a falling rate, on shuffled batches. Yields after each step whether it is time for a check."""
-    optimiser = torch.optim.Adam(
-        [{"params": p, "lr": rate / math.sqrt(steps)} for p, rate in rates], eps=1e-12, fused=True
-    )
+    """Runs Adam with a falling rate, on shuffled batches. Yields after each step whether it is time for a check."""
+    options = [{"params": group.parameters, "lr": group.rate / math.sqrt(steps)} for group in groups]
+    optimiser = torch.optim.Adam(options, eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
     shuffler = random.Random(seed)
     queue: list[int] = []
     for step in range(1, steps + 1):
         queue = queue or shuffler.sample(batches, len(batches))
         with torch.enable_grad():
-            if (value := loss(queue.pop())).isfinite() and value.requires_grad:
+            value = loss(queue.pop())
+            if value.isfinite() and value.requires_grad:
                 value.backward()
-        ranks.add_up_gradients(p for group in optimiser.param_groups for p in group["params"])
+        ranks.add_up_gradients(parameter for group in optimiser.param_groups for parameter in group["params"])
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
         yield step % math.ceil(steps / _CHECKS) == 0 or step == steps
 
 
-def _product(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:
+def _multiply(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:
     return nn.functional.linear(x, weight.dense(), bias)
 
 
-def tune_block(visit: BlockContext, start: dict[nn.Module, Rounding], target: Stream, steps: int, seed: int) -> None:
-    """Replaces the packed layers only if that lowers the loss on samples that it did not learn from."""
-    training, held_out = split(visit.replay.batches_of(visit.step))
-    if not ranks.on_all(bool(start and held_out)):
+def tune_block(
+    context: BlockContext, start: Mapping[nn.Module, Rounding], target: Stream, steps: int, seed: int
+) -> None:
+    """Learns from GPTQ's result, `start`. The packed layers change only if the loss on held-out batches falls."""
+    replay, step = context.replay, context.step
+    training, held_out = hold_out(replay.batches_of(step))
+    if not ranks.true_on_all(bool(start and held_out)):
         return
     weights = {layer: Learnable(rounding) for layer, rounding in start.items()}
 
     def loss(batch: int) -> Tensor:
-        wanted = target[batch][Output(visit.step, 0)].load(visit.replay.device)
-        found = leaves(visit.replay.run(visit.step, visit.quantized, batch))[0]
-        # Relative to each token's size, as the next norm will see it; or a few huge tokens would be all that counts.
+        wanted = target[batch][Output(step, 0)].load(replay.device)
+        found = leaves(replay.run(step, context.quantized, batch))[0]
+        # The error is relative to each token's size, as the next norm will see it. Otherwise a few huge tokens
+        # would be all that counts.
         return ((found - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-20)).mean()
 
-    rates = [
-        ([w.codes for w in weights.values()], _CODE_RATE),
-        ([w.log_gain for w in weights.values()], _GAIN_RATE),
+    groups = [
+        ParameterGroup([weight.codes for weight in weights.values()], _CODE_RATE),
+        ParameterGroup([weight.log_gain for weight in weights.values()], _GAIN_RATE),
     ]
-    best = None
-    with multiplying_with({layer: partial(_product, weight) for layer, weight in weights.items()}):
-        least = ranks.total(sum(loss(batch).item() for batch in held_out))
-        for check in descend(rates, loss, training, steps, f"{seed} {visit.step}"):
+    # Each block has an order of batches of its own. This exact text decides it, and so the result's bytes.
+    block_seed = f"{seed} Step(block={step.block!r}, visit={step.call})"
+    best = {}
+    with multiplying_with({layer: partial(_multiply, weight) for layer, weight in weights.items()}):
+        least = total_loss(loss, held_out)
+        for is_check in descend(groups, loss, training, steps, block_seed):
             for weight in weights.values():
                 weight.keep_in_range()
-            if check and (found := ranks.total(sum(loss(batch).item() for batch in held_out))) < least:
-                least, best = found, {layer: weight.rounding().packed() for layer, weight in weights.items()}
-    for layer, packed in (best or {}).items():
+            if is_check and (found := total_loss(loss, held_out)) < least:
+                least = found
+                best = {layer: weight.rounding().packed() for layer, weight in weights.items()}
+    for layer, packed in best.items():
         install(layer, packed)

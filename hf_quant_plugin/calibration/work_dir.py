@@ -48,7 +48,7 @@ class WorkDir:
 
     def find(self, name: str) -> Path | None:
         path = self.path / name
-        return path if ranks.on_all(path.exists()) else None  # a kill may have come between two ranks' writes
+        return path if ranks.true_on_all(path.exists()) else None  # a kill may have come between two ranks' writes
 
 
 def weights_to_bytes(weights: Mapping[str, QuantWeight]) -> bytes:

@@ -21,7 +21,7 @@ class Method:
     # "file:function" in this folder, which rounds an `[out, in]` matrix without data.
     # A method that needs data uses it for the layers that its samples do not reach.
     rounding: str = "search:quantize_with_range_search"
-    driver: str | None = None  # the file in calibration/ that runs it block by block, if it needs data
+    driver: str | None = None  # "file:class" in calibration/drivers/, if the method needs data
     has_input_scale: bool = False
     has_fractional_zero_points: bool = False
     compensates_errors: bool = False  # passes each input's rounding error on to the others, as GPTQ does
@@ -45,9 +45,11 @@ METHODS = {
     "rtn": Method("rtn:rtn"),
     "hqq": Method("hqq:hqq", has_fractional_zero_points=True),
     "sinq": Method("sinq:sinq", has_input_scale=True, has_fractional_zero_points=True),
-    "awq": Method(driver="awq", folds_scales=True, forward_passes=2.0, roundings=26.0),
-    "gptq": Method(driver="gptq", compensates_errors=True, forward_passes=4.5, roundings=9.0),
-    "tuned": Method(driver="tuning", compensates_errors=True, learns=True, forward_passes=4.5, roundings=9.0),
+    "awq": Method(driver="awq:AwqDriver", folds_scales=True, forward_passes=2.0, roundings=26.0),
+    "gptq": Method(driver="gptq:GptqDriver", compensates_errors=True, forward_passes=4.5, roundings=9.0),
+    "tuned": Method(
+        driver="tuned:TunedDriver", compensates_errors=True, learns=True, forward_passes=4.5, roundings=9.0
+    ),
 }
 # What `method="auto"` stands for.
 DEFAULT_WITHOUT_DATA, DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES = "sinq", "gptq", "awq"

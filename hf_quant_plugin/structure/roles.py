@@ -4,9 +4,14 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """Returns `layer.weight`, typed as the tensor that it is."""
+    return cast(Tensor, layer.weight)
 
 
 def in_block(model: nn.Module, name: str) -> bool:

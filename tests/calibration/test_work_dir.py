@@ -5,7 +5,8 @@ import sys
 import pytest
 from support.calibrating import SAMPLES, calibrate, same_tensors
 
-from hf_quant_plugin.calibration import awq, run
+from hf_quant_plugin.calibration import awq
+from hf_quant_plugin.calibration.drivers import gptq, tuned
 
 KILLED = """
 import os, signal, sys, torch
@@ -32,11 +33,11 @@ def counting(monkeypatch, module, name):
 def test_a_killed_run_resumes_to_the_same_bytes(tiny, tmp_path, monkeypatch, pytestconfig):
     killed = subprocess.run([sys.executable, "-c", KILLED, tiny(), tmp_path], cwd=pytestconfig.rootpath / "tests")
     assert abs(killed.returncode) == signal.SIGTERM
-    expected, calls = calibrate(tiny(), "tuned"), counting(monkeypatch, run, "gptq_block")
+    expected, calls = calibrate(tiny(), "tuned"), counting(monkeypatch, tuned, "gptq_block")
     assert same_tensors(calibrate(tiny(), "tuned", work_dir=tmp_path), expected) and len(calls) == 1
 
 
-@pytest.mark.parametrize(("method", "module", "work"), [("gptq", run, "gptq_block"), ("awq", awq, "search_block")])
+@pytest.mark.parametrize(("method", "module", "work"), [("gptq", gptq, "gptq_block"), ("awq", awq, "search_block")])
 def test_finished_blocks_are_not_done_again(tiny, tmp_path, monkeypatch, method, module, work):
     expected = calibrate(tiny(), method, work_dir=tmp_path)
     (tmp_path / "block-1.safetensors").unlink()

@@ -19,7 +19,7 @@ from support.remote_model import modeling_decay
 from transformers import AutoConfig, AutoModelForImageClassification, PreTrainedModel
 
 from hf_quant_plugin import QuantConfig, evaluate
-from hf_quant_plugin.calibration import run as calibration
+from hf_quant_plugin.calibration.drivers import gptq
 from hf_quant_plugin.cli import app, job
 from hf_quant_plugin.cli.staging import Stage
 from hf_quant_plugin.reports import card
@@ -167,7 +167,7 @@ def test_an_interrupted_calibration_resumes(model, monkeypatch):
     command, blocks, stock = (
         ("quantize", model, "out", "--calibration", "text.txt", *FEW_SAMPLES),
         [],
-        calibration.gptq_block,
+        gptq.gptq_block,
     )
 
     def counted(*args, **kwargs):
@@ -176,7 +176,7 @@ def test_an_interrupted_calibration_resumes(model, monkeypatch):
             raise KeyboardInterrupt
         return stock(*args, **kwargs)
 
-    monkeypatch.setattr(calibration, "gptq_block", counted)
+    monkeypatch.setattr(gptq, "gptq_block", counted)
     run(*command, status=130)
     assert not Path("out").exists()
     run(*command)

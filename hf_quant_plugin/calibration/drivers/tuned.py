@@ -1,0 +1,40 @@
+"""The driver that starts from GPTQ, tunes each block, and then distils the scales of the whole model."""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
+from ...data.samples import Inputs
+from ...nn.layer import QuantLayer
+from ..block_context import BlockContext
+from ..distillation import distil, record_targets
+from ..gptq import gptq_block
+from ..placement import on_device
+from ..replay import Stream
+from ..tuning import tune_block
+from ..workspace import Workspace
+from .gptq import GptqDriver
+
+
+class TunedDriver(GptqDriver):
+    min_samples = 2  # one to learn from, and one to hold out
+
+    def prepare(self, workspace: Workspace, stand_in: Callable[[], PreTrainedModel], batches: list[Inputs]) -> None:
+        teacher = stand_in()
+        for layer in teacher.modules():
+            if isinstance(layer, QuantLayer):
+                layer.quant.int8_activations = False
+        self.targets = record_targets(teacher, batches, workspace.store, workspace.device)
+
+    def pack_block(self, context: BlockContext) -> Stream:
+        dense, roundings = gptq_block(context, keep_roundings=True)
+        context.memo.results.clear()  # tuning changes the weights that gave these results
+        tune_block(context, roundings, dense, self.config.tuning_steps, self.config.seed)
+        return dense
+
+    def finish(self, workspace: Workspace, calibrated: list[QuantLayer], batches: list[Inputs]) -> None:
+        if not calibrated:
+            return
+        steps = max(1, self.config.tuning_steps // 4)
+        with on_device(self.model, workspace.device, workspace.dtype):
+            distil(self.model, calibrated, batches, self.targets, steps, self.config.seed, workspace.device)

@@ -1,0 +1,52 @@
+"""The work that needs the model in one piece: writing its own samples, and measuring its sensitivity."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+from transformers import PreTrainedModel
+
+from ..config import QuantConfig
+from ..data.samples import Inputs, into_batches
+from ..methods import METHODS
+from ..tensor.weight import Scheme
+from . import ranks
+from .preflight import Preflight
+from .sensitivity import choose_bits
+from .stand_in import make_stand_in, write_samples
+from .workspace import Workspace
+
+_CPU_BATCH_TOKENS = 512
+_GPU_BATCH_TOKENS = 4096
+# A few samples still make this many batches, so that tuning has some to hold out.
+_FEWEST_BATCHES = 8
+# The samples that the model writes when `target_bits` comes with no data.
+_SAMPLES_FOR_SENSITIVITY = 8
+
+
+def run_whole_model_passes(
+    model: PreTrainedModel, config: QuantConfig, preflight: Preflight, workspace: Workspace
+) -> tuple[list[Inputs], dict[str, Scheme]]:
+    """Returns this rank's batches, and each layer's final scheme. The 8-bit stand-in is freed on return."""
+    device = workspace.device
+    stand_in = cache(lambda: make_stand_in(model, device))
+
+    samples = preflight.samples
+    if samples is None:
+        count = _SAMPLES_FOR_SENSITIVITY if config.calibration is None else config.calibration_samples
+        samples = ranks.from_first_rank(write_samples(stand_in(), count, preflight.sample_length, config.seed))
+    most_tokens = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+    batch_tokens = min(most_tokens, preflight.sample_length * max(1, len(samples) // _FEWEST_BATCHES))
+    batches = into_batches(samples, model, batch_tokens)
+
+    schemes = dict(preflight.plan.schemes)
+    if (budget := preflight.budget) and budget.schemes:
+        torch.manual_seed(config.seed)
+        widths = choose_bits(model, stand_in(), budget, batches, METHODS[config.method], device)
+        for name, bits in ranks.from_first_rank(widths).items():
+            schemes[name] = replace(schemes[name], bits=bits)
+
+    if preflight.driver:
+        batches = ranks.share_batches(batches)
+        preflight.driver.prepare(workspace, stand_in, batches)
+    return batches, schemes
