@@ -1,26 +1,31 @@
-"""`hf-quant eval`."""
+"""`hf-quant eval`: measures models against a reference."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..reports.evaluation import error_by_block, evaluate, token_ids
-from ..reports.layer_table import aligned
+from ..reports.layer_table import align_columns
+from ..reports.record import Measurement, read_record
 from ..reports.reporting import report
-from . import data, plots, record
-from .console import Result, say
-from .source import Loader, Source
+from . import data, plots
+from .console import Output, say
+from .flags import LoadFlags, PlotFlags
+from .plots import ComparedModel
+from .source import Source
 
 
-def measure(model: Any, reference: Any, ids: Tensor, label: str, **options: int) -> dict[str, Any]:
-    found = evaluate(model, reference, ids, **options)
-    if not math.isfinite(found.kl):
+def measure(
+    model: PreTrainedModel, reference: PreTrainedModel, ids: Tensor, label: str, windows: int, window_length: int
+) -> Measurement:
+    """Runs `evaluate` on the tokens `ids`, which come from the text called `label`."""
+    figures = evaluate(model, reference, ids, windows=windows, window_length=window_length)
+    if not math.isfinite(figures.kl):
         raise ValueError("The model's or the reference's predictions are not finite. Try --dtype float32.")
-    return {**asdict(found), "text": label}
+    return Measurement(**asdict(figures), text=label)
 
 
 def compare(
@@ -29,47 +34,61 @@ def compare(
     text: str | None,
     windows: int,
     window_length: int,
-    plot: Path | None,
-    overwrite: bool,
-    **loading: Any,
-) -> Result:
-    plots.check(plot, overwrite)
-    loader, sample = Loader(**loading), data.text(text)
-    sources = [Source(name, loader) for name in models]
-    name, commit = (reference, None) if reference else _original(sources)
-    original = Source(name, replace(loader, revision=commit))
+    loading: LoadFlags,
+    picture: PlotFlags,
+) -> Output:
+    plots.check_flags(picture)
+    sample = data.text(text)
+    sources = [Source(name, loading) for name in models]
+    reference_name, commit = (reference, None) if reference else _find_original(sources)
+    original = Source(reference_name, replace(loading, revision=commit))
     for source in (original, *sources):
         source.require_language_model("eval")
-    ids = token_ids(sample.value, original.tokenizer(), original.skeleton)
-    dense, results, reports = original.load(), [], []
+    ids = token_ids(sample.value, original.load_tokenizer(), original.skeleton)
+    first_window = ids[: min(window_length, original.context_length)]
+
+    reference_model = original.load()
+    results = []
     for name, source in zip(models, sources, strict=True):
         say(f"Measuring {name}")
         model = source.load()
-        reports.append(found := report(model))
-        measured = measure(model, dense, ids, sample.label, windows=windows, window_length=window_length)
-        results.append({"model": name, "bytes": found.bytes, "bits_per_weight": found.bits_per_weight, **measured})
-        if plot:
-            results[-1]["error_by_block"] = error_by_block(model, dense, ids[: min(window_length, original.context)])
+        layers = report(model)
+        measured = measure(model, reference_model, ids, sample.label, windows, window_length)
+        errors = error_by_block(model, reference_model, first_window) if picture.plot else None
+        results.append(ComparedModel(name, layers, measured, errors))
         del model
 
-    first = results[0]
-    caption = f"Against {original.label}, on {first['tokens']:,} tokens of {sample.label}"
-    if plot:
-        plots.comparison(results, reports, caption, plot)
-    rows = [
-        ("model", "MB", "bits", "KL", "perplexity", "top-1"),
-        ("reference", f"{report(dense).bytes / 1e6:,.1f}", "", "", f"{first['reference_perplexity']:.2f}", ""),
-    ]
-    for each in results:
-        bits = f"{each['bits_per_weight']:.2f}" if each["bits_per_weight"] else ""
-        figures = f"{each['kl']:.4f}", f"{each['perplexity']:.2f}", f"{each['top1_agreement']:.1%}"
-        rows.append((each["model"], f"{each['bytes'] / 1e6:,.1f}", bits, *figures))
-    return Result(results, f"{aligned(rows)}\n{caption}")
+    caption = f"Against {original.label}, on {results[0].measured.tokens:,} tokens of {sample.label}"
+    if picture.plot:
+        plots.draw_comparison(results, caption, picture.plot)
+    table = _format_table(results, report(reference_model).bytes)
+    return Output([_format_json(result) for result in results], f"{table}\n{caption}")
 
 
-def _original(sources: Sequence[Source]) -> tuple[str, str | None]:
-    records = [record.read(source.folder) or {} for source in sources]
-    (name, commit), *others = {(each.get("base_model"), each.get("base_revision")) for each in records}
+def _find_original(sources: Sequence[Source]) -> tuple[str, str | None]:
+    """Returns the name and commit of the model on the Hub that all of these were made from."""
+    records = [read_record(source.folder) for source in sources]
+    originals = {(record.base_model, record.base_revision) if record else (None, None) for record in records}
+    (name, commit), *others = originals
     if others or not name:
         raise ValueError("Pass --reference: nothing here names one model on the Hub as the original.")
     return name, commit
+
+
+def _format_json(result: ComparedModel) -> dict[str, object]:
+    facts = {"model": result.name, "bytes": result.report.bytes, "bits_per_weight": result.report.bits_per_weight}
+    errors = {} if result.error_by_block is None else {"error_by_block": result.error_by_block}
+    return {**facts, **asdict(result.measured), **errors}
+
+
+def _format_table(results: Sequence[ComparedModel], reference_bytes: int) -> str:
+    rows = [
+        ("model", "MB", "bits", "KL", "perplexity", "top-1"),
+        ("reference", f"{reference_bytes / 1e6:,.1f}", "", "", f"{results[0].measured.reference_perplexity:.2f}", ""),
+    ]
+    for result in results:
+        bits, measured = result.report.bits_per_weight, result.measured
+        sizes = f"{result.report.bytes / 1e6:,.1f}", f"{bits:.2f}" if bits else ""
+        figures = f"{measured.kl:.4f}", f"{measured.perplexity:.2f}", f"{measured.top1_agreement:.1%}"
+        rows.append((result.name, *sizes, *figures))
+    return align_columns(rows)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
 from ..integration.instructions import for_repository
-from . import record
+from ..reports import record
+from ..reports.record import Record
 from .console import say
-from .record import Record
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Repository:
         if get_token() is None:
             raise PermissionError(f"--push-to-hub needs a token. {_LOG_IN}")
         self.api, self.name, self.private = HfApi(), name, private
-        user = self._persist(self.api.whoami)
+        user = self._retry(self.api.whoami)
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise PermissionError(f"Your Hub token can only read. {_LOG_IN}")
         self.name = name if "/" in name else f"{user['name']}/{name}"
@@ -41,27 +41,28 @@ class Repository:
     def url(self, branch: str) -> str:
         return f"{self.api.endpoint}/{self.name}" + ("" if branch == MAIN else f"/tree/{branch}")
 
-    def open(self) -> None:
+    def create(self) -> None:
         """Makes the repository, and asks how a file would be uploaded, which takes the right to write."""
-        self._persist(lambda: self.api.create_repo(self.name, private=self.private or None, exist_ok=True))
-        self._persist(lambda: self.api.preupload_lfs_files(self.name, [CommitOperationAdd(record.NAME, b"{}")]))
-        if self.private and not self._persist(lambda: self.api.model_info(self.name)).private:
+        self._retry(lambda: self.api.create_repo(self.name, private=self.private or None, exist_ok=True))
+        self._retry(lambda: self.api.preupload_lfs_files(self.name, [CommitOperationAdd(record.NAME, b"{}")]))
+        if self.private and not self._retry(lambda: self.api.model_info(self.name)).private:
             raise ValueError(f"{self.name} exists and is public. Make it private on the Hub, or leave out --private.")
 
-    def result_on(self, branch: str) -> Record | None:
-        """The record on a branch: an empty one if it holds other files, and None if it holds nothing."""
-        files = set(self._persist(lambda: self._files(branch)) or ()) - {".gitattributes"}
-        if record.NAME not in files:
-            return {} if files else None
+    def holds_files(self, branch: str) -> bool:
+        return bool(set(self._retry(lambda: self._files(branch)) or ()) - {".gitattributes"})
+
+    def read_record(self, branch: str) -> Record | None:
+        if record.NAME not in (self._retry(lambda: self._files(branch)) or ()):
+            return None
         with TemporaryDirectory() as folder:
-            self._persist(lambda: self.api.hf_hub_download(self.name, record.NAME, revision=branch, local_dir=folder))
-            return record.read(Path(folder))
+            self._retry(lambda: self.api.hf_hub_download(self.name, record.NAME, revision=branch, local_dir=folder))
+            return record.read_record(Path(folder))
 
     def upload(self, folder: Path, branch: str, made: Record) -> None:
         # Only what was made goes up, not what has been put in the folder since.
-        sources: dict[str, Any] = {name: folder / name for name in (*made["files"], record.NAME)}
+        sources: dict[str, Path | bytes] = {name: folder / name for name in (*made.files, record.NAME)}
         revision = None if branch == MAIN else branch
-        sources["README.md"] = for_repository(folder / "README.md", made["loader"], self.name, revision).encode()
+        sources["README.md"] = for_repository(folder / "README.md", made.loader, self.name, revision).encode()
         additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
 
         def commit() -> None:
@@ -69,10 +70,10 @@ class Repository:
                 first = self.api.list_repo_commits(self.name)[-1].commit_id
                 self.api.create_branch(self.name, branch=branch, revision=first, exist_ok=True)
             stale = {name for name in present or () if "/" not in name and any(fnmatch(name, p) for p in _STALE)}
-            operations: list[Any] = [*additions, *map(CommitOperationDelete, sorted(stale - sources.keys()))]
+            operations = [*additions, *map(CommitOperationDelete, sorted(stale - sources.keys()))]
             self.api.create_commit(self.name, operations, commit_message="Upload quantized model", revision=branch)
 
-        self._persist(commit)
+        self._retry(commit)
 
     def _files(self, branch: str) -> list[str] | None:
         try:
@@ -80,7 +81,7 @@ class Repository:
         except (RepositoryNotFoundError, RevisionNotFoundError):
             return None
 
-    def _persist(self, call: Callable[[], T]) -> T:
+    def _retry(self, call: Callable[[], T]) -> T:
         """Tries again after a rate limit, a fault of the server's, or a lost connection."""
         waits = iter(_WAITS)
         while True:

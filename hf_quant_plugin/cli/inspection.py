@@ -1,21 +1,23 @@
-"""`hf-quant inspect`."""
+"""`hf-quant inspect`: describes a checkpoint from its config and its files' headers."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from ..reports.layer_table import megabytes
-from . import checkpoint, plots, record
-from .console import Result
+from ..reports.layer_table import format_megabytes
+from ..reports.record import read_record
+from . import checkpoint, plots
+from .console import Output
+from .flags import PlotFlags
 
-_FIELDS = ("name", "shape", "bytes", "bits", "group_size")
+_LAYER_FIELDS = ("name", "shape", "bytes", "bits", "group_size")
 
 
 @contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """With many thousands of tensors, it would take a third of the time, and find nothing."""
+def _pausing_garbage_collection() -> Iterator[None]:
+    """With many thousands of tensors, the collector would take a third of the time and find nothing."""
     gc.disable()
     try:
         yield
@@ -23,41 +25,42 @@ def _no_cycle_collection() -> Iterator[None]:
         gc.enable()
 
 
-@_no_cycle_collection()
-def inspect(path: str, plot: Path | None, overwrite: bool) -> Result:
-    plots.check(plot, overwrite)
-    folder = _folder(path)
+@_pausing_garbage_collection()
+def inspect(path: str, picture: PlotFlags) -> Output:
+    plots.check_flags(picture)
+    folder = _find_folder(path)
     format = checkpoint.stored_format(folder)
-    found, settings, made = checkpoint.read(folder, format), checkpoint.settings(folder, format), record.read(folder)
-    config, measured = checkpoint.config(folder), (made or {}).get("evaluation")
+    stored = checkpoint.read(folder, format)
+    settings = checkpoint.settings(folder, format)
+    config = checkpoint.config(folder)
     architecture = (config.get("architectures") or [config.get("model_type")])[0]
+    record = read_record(folder)
+    measured = record.evaluation if record else None
+
     lines = [f"{architecture}, {format}" + "".join(f", {key}={value}" for key, value in settings.items())]
-    lines += [] if found.layers else ["Its layers are not listed, as a .bin file would have to be loaded."]
-    lines.append(str(found) if found.layers else f"{megabytes(found.bytes)} in all")
+    if stored.layers:
+        lines.append(str(stored))
+    else:
+        lines.append("Its layers are not listed, as a .bin file would have to be loaded.")
+        lines.append(f"{format_megabytes(stored.bytes)} in all")
     if measured:
-        lines.append(summary(measured))
-    if plot:
-        plots.bits_by_layer(found, folder.resolve().name if Path(path).is_dir() else path, plot)
+        lines.append(str(measured))
+    if picture.plot:
+        plots.draw_bits_by_layer(stored, folder.resolve().name if Path(path).is_dir() else path, picture.plot)
     data = {
         "architecture": architecture,
         "format": format,
         "settings": settings,
-        "bytes": found.bytes,
-        "bits_per_weight": found.bits_per_weight,
-        "evaluation": measured,
-        "layers": [{key: getattr(layer, key) for key in _FIELDS} for layer in found.layers],
+        "bytes": stored.bytes,
+        "bits_per_weight": stored.bits_per_weight,
+        "evaluation": asdict(measured) if measured else None,
+        "layers": [{key: getattr(layer, key) for key in _LAYER_FIELDS} for layer in stored.layers],
     }
-    return Result(data, "\n".join(lines))
+    return Output(data, "\n".join(lines))
 
 
-def summary(measured: dict[str, Any]) -> str:
-    return (
-        f"KL {measured['kl']:.4f}; perplexity {measured['reference_perplexity']:.2f} -> {measured['perplexity']:.2f}, "
-        f"on {measured['tokens']:,} tokens of {measured['text']}"
-    )
-
-
-def _folder(path: str) -> Path:
+def _find_folder(path: str) -> Path:
+    """Returns the folder that `path` names or is in, or the cache's folder for a model on the Hub."""
     if (folder := Path(path).expanduser()).exists():
         return folder if folder.is_dir() else folder.parent
     from huggingface_hub import try_to_load_from_cache  # slower to import than all the rest

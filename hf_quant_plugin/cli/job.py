@@ -1,119 +1,176 @@
-"""One result: quantized or converted, saved, loaded again, checked, measured and given a card."""
+"""Makes one result: quantizes or converts a model, saves it, loads it again, checks it, and writes its card."""
 
 import gc
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..calibration.work_dir import digest
 from ..config import QuantConfig, needs_data, resolve_defaults
 from ..exports import exporting
 from ..exports.onnx import check_exportable
 from ..integration.instructions import loader_of
 from ..reports import card
 from ..reports.evaluation import token_ids
+from ..reports.record import Measurement, Record, read_record, write_record
 from ..tensor.weight import Scheme, blank_weight
-from . import checkpoint, data, estimate, record
+from . import checkpoint, data, estimate
+from .companions import copy_companions
 from .comparison import measure
 from .console import say
 from .data import Data
-from .record import Record
 from .source import Source
 from .staging import Stage
+from .verification import check_reloaded, take_fingerprint
 
-_WINDOW = 512
-# Another format may hold the same codes in another order, and a model in bf16 then adds up differently.
-_TOLERANCE = 0.05
-
-_Fingerprint = tuple[dict[str, str], Tensor | None]
+_WINDOW_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class Job:
-    """Writes a quantized model in another format. `Quantizing` adds what differs for a dense one."""
+class Provenance:
+    """The fields of a `Record` that say how its model relates to the original."""
+
+    base_model: str | None
+    base_revision: str | None
+    original_bytes: int | None
+    settings: Mapping[str, object]
+    evaluation: Measurement | None
+
+
+@dataclass(frozen=True)
+class EvalText:
+    """The tokens to measure a result on."""
+
+    ids: Tensor
+    label: str
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    """The steps that `quantize` and `export` share."""
 
     source: Source
     stage: Stage
     format: str
     base_model: str | None
 
-    def request(self) -> dict[str, Any]:
-        """All that the result depends on."""
-        source = self.source
-        origin = {"model": source.label, "revision": source.version, "base_model": self.base_model}
-        return {**origin, "format": self.format, "dtype": source.loader.dtype}
-
+    @abstractmethod
     def check(self) -> None:
-        if self.source.format == "dense":
-            raise ValueError(f"{self.source.name} is not quantized. Run: hf-quant quantize --format {self.format}")
-        card.metadata(self.source.folder / "README.md")
+        """Makes every check that needs no weights."""
 
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in checkpoint.weight_files(self.source.folder) if path.exists())
+    @abstractmethod
+    def estimate_bytes(self) -> int:
+        """Returns the size to expect of the result's weights."""
 
-    def run(self) -> Record:
-        with self.stage.building() as folder:
-            model = self._load()
-            say(f"Writing {self.stage.target}" + ("; tracing takes some seconds a layer" * (self.format == "onnx")))
-            if self.format == "native":
-                model.save_pretrained(folder)
-            else:
-                exporting.export(model, folder, format=self.format)
-            self.source.copy_companions(folder, self._tokenizer_source)
-            result = Source(str(folder), self.source.loader)
-            loader = loader_of(model, result.format)
-            if result.format != "onnx":  # that export has already been compared with ONNX Runtime's output
-                expected = _fingerprint(model)
-                del model
-                gc.collect()
-                model = result.load()
-                _verify(expected, _fingerprint(model), exact=self.format == "native")
-            stored = checkpoint.read(folder, result.format)
-            made = {
-                "request": self.request(),
-                "loader": loader,
-                "bytes": stored.bytes,
-                "bits_per_weight": stored.bits_per_weight,
-                **self._history(model),
-                "files": sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()),
-            }
-            made["settings"] = {"format": result.format, **made["settings"]}
-            card.write(folder, made, self.source.folder / "README.md", self.stage.target.name)
-            record.write(folder, made)
-        return made
+    @abstractmethod
+    def _load_quantized(self) -> PreTrainedModel:
+        """Returns the model to save."""
+
+    @abstractmethod
+    def _describe_provenance(self, model: PreTrainedModel) -> Provenance:
+        """Relates the finished model to the original."""
 
     @property
     def _tokenizer_source(self) -> Source:
         return self.source
 
-    def _load(self) -> Any:
-        return self.source.load()
-
-    def _history(self, model: Any) -> dict[str, Any]:
-        """An export loses nothing, so what was measured before it still holds."""
-        source = self.source
-        earlier, named = record.read(source.folder) or {}, card.metadata(source.folder / "README.md").get("base_model")
-        named = named[0] if isinstance(named, list) and len(named) == 1 else named
-        base = self.base_model or earlier.get("base_model") or (named if card.is_repository(named) else None)
-        settings = earlier.get("settings") or checkpoint.settings(source.folder, source.format)
+    def describe_request(self) -> dict[str, object]:
+        """Returns the model, data and options that the result depends on."""
         return {
-            "base_model": base,
-            "base_revision": None if self.base_model else earlier.get("base_revision"),
-            "original_bytes": earlier.get("original_bytes"),
-            "settings": {key: value for key, value in settings.items() if key not in ("format", "variant")},
-            "evaluation": earlier.get("evaluation"),
+            "model": self.source.label,
+            "revision": self.source.version,
+            "base_model": self.base_model,
+            "format": self.format,
+            "dtype": self.source.flags.dtype,
         }
+
+    def find_changes(self, record: Record) -> list[str]:
+        """Names the settings in which an earlier result is not what this job would make."""
+        wanted = json.loads(json.dumps(self.describe_request()))
+        return [key for key in {**wanted, **record.request} if record.request.get(key) != wanted.get(key)]
+
+    def run(self) -> Record:
+        with self.stage.building() as folder:
+            model = self._load_quantized()
+            self._save(model, folder)
+            result = Source(str(folder), self.source.flags)
+            loader = loader_of(model, result.format)
+            if result.format != "onnx":  # that export has already been compared with ONNX Runtime's output
+                saved = take_fingerprint(model)
+                del model
+                gc.collect()
+                model = result.load()
+                check_reloaded(saved, take_fingerprint(model), exact=self.format == "native")
+            stored = checkpoint.read(folder, result.format)
+            provenance = self._describe_provenance(model)
+            record = Record(
+                request=self.describe_request(),
+                loader=loader,
+                bytes=stored.bytes,
+                bits_per_weight=stored.bits_per_weight,
+                base_model=provenance.base_model,
+                base_revision=provenance.base_revision,
+                original_bytes=provenance.original_bytes,
+                settings={"format": result.format, **provenance.settings},
+                evaluation=provenance.evaluation,
+                files=sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()),
+            )
+            card.write(folder, record, self.source.card_path, self.stage.target.name)
+            write_record(folder, record)
+        return record
+
+    def _save(self, model: PreTrainedModel, folder: Path) -> None:
+        say(f"Writing {self.stage.target}" + ("; tracing takes some seconds a layer" if self.format == "onnx" else ""))
+        if self.format == "native":
+            model.save_pretrained(folder)
+        else:
+            exporting.export(model, folder, format=self.format)
+        copy_companions(self.source.folder, self._tokenizer_source.folder, into=folder)
 
 
 @dataclass(frozen=True)
-class Quantizing(Job):
-    options: dict[str, Any]  # of QuantConfig
-    files: dict[str, Data]  # those of the options that stand for data
-    text: Data | None  # to measure on; None is the default, which a model that cannot use it passes over
+class ExportJob(Job):
+    """Writes a quantized model in another format."""
+
+    def check(self) -> None:
+        if self.source.format == "dense":
+            raise ValueError(f"{self.source.name} is not quantized. Run: hf-quant quantize --format {self.format}")
+        card.read_metadata(self.source.card_path)
+
+    def estimate_bytes(self) -> int:
+        return sum(path.stat().st_size for path in checkpoint.weight_files(self.source.folder) if path.exists())
+
+    def _load_quantized(self) -> PreTrainedModel:
+        return self.source.load()
+
+    def _describe_provenance(self, model: PreTrainedModel) -> Provenance:
+        """An export loses nothing, so what was measured before it still holds."""
+        source = self.source
+        earlier = read_record(source.folder)
+        settings = earlier.settings if earlier else checkpoint.settings(source.folder, source.format)
+        recorded_base = earlier.base_model if earlier else None
+        return Provenance(
+            base_model=self.base_model or recorded_base or card.read_base_model(source.card_path),
+            base_revision=earlier.base_revision if earlier and not self.base_model else None,
+            original_bytes=earlier.original_bytes if earlier else None,
+            settings={key: value for key, value in settings.items() if key not in ("format", "variant")},
+            evaluation=earlier.evaluation if earlier else None,
+        )
+
+
+@dataclass(frozen=True)
+class QuantizeJob(Job):
+    """Quantizes a dense model, and measures the result against it."""
+
+    options: Mapping[str, Any]  # keyword arguments of QuantConfig
+    data_options: Mapping[str, Data]  # those of the options that stand for data
+    text: Data | None  # to measure on; None is the default text, which a model may be unable to use
     windows: int
 
     @cached_property
@@ -127,41 +184,56 @@ class Quantizing(Job):
     @cached_property
     def _tokenizer_source(self) -> Source:
         name = self.options.get("tokenizer")
-        return Source(name, replace(self.source.loader, revision=None)) if name else self.source
+        return Source(name, replace(self.source.flags, revision=None)) if name else self.source
 
     @cached_property
-    def _sample(self) -> tuple[Tensor, str] | None:
+    def _eval_text(self) -> EvalText | None:
         if not self.windows:
             return None
         try:
             self.source.require_language_model("Measuring")
-            tokenizer = self._tokenizer_source.tokenizer()
+            tokenizer = self._tokenizer_source.load_tokenizer()
         except ValueError as error:
             if self.text:
                 raise
             say(f"The card will have no KL or perplexity. {error}")
             return None
         text = self.text or data.text(None)
-        return token_ids(text.value, tokenizer, self.source.skeleton), text.label
+        return EvalText(token_ids(text.value, tokenizer, self.source.skeleton), text.label)
 
-    def _settings(self) -> dict[str, Any]:
-        labels = {name: each.label for name, each in self.files.items()}
-        others: dict[str, Any] = {"scale_only": self._config.scale_only or None}
-        others |= {"tokenizer": self._tokenizer_source.label if "tokenizer" in self.options else None}
-        return checkpoint.stated({**self._config.to_dict(), **labels, **others})
+    @cached_property
+    def work_dir(self) -> Path | None:
+        """Where calibration keeps its progress. By default it is named after all that calibration depends on."""
+        if "work_dir" in self.options or not needs_data(self._config):
+            return self.options.get("work_dir")
+        request = self.describe_request()
+        relevant = {key: value for key, value in request.items() if not key.startswith(("eval_", "base_", "format"))}
+        return self.stage.work_dir(data.digest(relevant))
 
-    def request(self) -> dict[str, Any]:
-        contents = {name: each.digest or each.label for name, each in self.files.items()}
-        measuring = {"eval_text": self.text and self.text.digest, "eval_windows": self.windows}
-        return {**super().request(), **self._settings(), **contents, **measuring}
+    def _describe_settings(self) -> dict[str, object]:
+        """Returns the options as the card shows them, with a name in place of any data."""
+        settings = self._config.to_dict()
+        settings |= {name: given.label for name, given in self.data_options.items()}
+        settings["scale_only"] = self._config.scale_only or None
+        settings["tokenizer"] = self._tokenizer_source.label if "tokenizer" in self.options else None
+        return checkpoint.stated(settings)
+
+    def describe_request(self) -> dict[str, object]:
+        return {
+            **super().describe_request(),
+            **self._describe_settings(),
+            **{name: given.digest or given.label for name, given in self.data_options.items()},
+            "eval_text": self.text.digest if self.text else None,
+            "eval_windows": self.windows,
+        }
 
     def check(self) -> None:
         if (format := self.source.format) != "dense":
             raise ValueError(f"{self.source.name} is already quantized ({format}). To convert it, run hf-quant export.")
-        card.metadata(self.source.folder / "README.md")
-        if (work := self.work_dir()) and work.resolve().is_relative_to(self.stage.target):
+        card.read_metadata(self.source.card_path)
+        if self.work_dir and self.work_dir.resolve().is_relative_to(self.stage.target):
             raise ValueError(f"--work-dir is inside {self.stage.target}, which is written in one piece. Move it out.")
-        planned, _ = self._plan, self._sample
+        planned, _ = self._plan, self._eval_text  # making these checks the options and the text
         if self.format == "onnx":
             check_exportable(self.source.skeleton)
         elif self.format != "native":
@@ -170,62 +242,33 @@ class Quantizing(Job):
                 blank = blank_weight(256, 256, Scheme(bits, 64), has_input_scale=False)
                 exporting.check(self.format, {"with target_bits, a layer": blank})
 
-    def size(self) -> int:
+    def estimate_bytes(self) -> int:
         return self._plan.bytes
 
-    def original_size(self) -> int:
+    def original_bytes(self) -> int:
         dtype = self.source.config.dtype or self.source.skeleton.dtype
         return self._plan.parameters * dtype.itemsize
 
-    def seconds(self) -> float:
-        tokens = min(self.windows * _WINDOW, len(self._sample[0])) if self._sample else 0
+    def estimate_seconds(self) -> float:
+        tokens = min(self.windows * _WINDOW_LENGTH, len(self._eval_text.ids)) if self._eval_text else 0
         return estimate.seconds(self.source.skeleton, self._config, self._plan, tokens)
 
-    def work_dir(self) -> Path | None:
-        if "work_dir" in self.options or not needs_data(self._config):
-            return self.options.get("work_dir")
-        basis = {
-            key: value for key, value in self.request().items() if not key.startswith(("eval_", "base_", "format"))
-        }
-        return self.stage.work_dir(data.digest(basis))
-
-    def _load(self) -> Any:
+    def _load_quantized(self) -> PreTrainedModel:
         say(f"Quantizing {self.source.name} with {self._config.method}")
-        given = {"tokenizer": self._tokenizer_source.tokenizer()} if "tokenizer" in self.options else {}
-        options = {**self.options, **self.source.loader.run_time, **given, "work_dir": self.work_dir()}
+        options = {**self.options, **self.source.flags.run_time_options, "work_dir": self.work_dir}
+        if "tokenizer" in options:
+            options["tokenizer"] = self._tokenizer_source.load_tokenizer()
         return self.source.load(QuantConfig(**options))
 
-    def _history(self, model: Any) -> dict[str, Any]:
+    def _describe_provenance(self, model: PreTrainedModel) -> Provenance:
         source, measured = self.source, None
-        if self._sample:
+        if text := self._eval_text:
             say("Measuring it against the original")
-            measured = measure(model, source.load(), *self._sample, windows=self.windows, window_length=_WINDOW)
-        return {
-            "base_model": self.base_model or (source.name if source.commit else None),
-            "base_revision": None if self.base_model else source.commit,
-            "original_bytes": self.original_size(),
-            "settings": self._settings(),
-            "evaluation": measured,
-        }
-
-
-@torch.no_grad()
-def _fingerprint(model: Any) -> _Fingerprint:
-    """A digest of each tensor that is not offloaded and, if it runs on tokens alone, its output for a few."""
-    tensors = {name: digest([(name, t.cpu())]) for name, t in model.state_dict().items() if not t.is_meta}
-    if model.main_input_name != "input_ids" or not model.can_generate():
-        return tensors, None
-    ids = model.get_input_embeddings().weight.shape[0] // torch.arange(2, 10, device=model.device)[None]
-    output = model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
-    return tensors, output.logits.float().cpu()
-
-
-def _verify(expected: _Fingerprint, found: _Fingerprint, exact: bool) -> None:
-    same = not exact or all(found[0].get(name, value) == value for name, value in expected[0].items())
-    if (before := expected[1]) is not None and (after := found[1]) is not None:
-        if before.isnan().any():
-            raise ValueError("The quantized model's output is not finite. Try --dtype float32, or more bits.")
-        usable = before.isfinite()  # a model may rule tokens out with -inf
-        same &= bool((after - before)[usable].norm() <= _TOLERANCE * before[usable].norm())
-    if not same:
-        raise RuntimeError("The saved model does not load back as it was, so it has not been kept.")
+            measured = measure(model, source.load(), text.ids, text.label, self.windows, _WINDOW_LENGTH)
+        return Provenance(
+            base_model=self.base_model or (source.name if source.commit else None),
+            base_revision=None if self.base_model else source.commit,
+            original_bytes=self.original_bytes(),
+            settings=self._describe_settings(),
+            evaluation=measured,
+        )

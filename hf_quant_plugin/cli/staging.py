@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from .. import atomic
-from . import record
+from ..reports import record
 
 
 @dataclass(frozen=True)

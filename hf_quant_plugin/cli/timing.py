@@ -2,65 +2,95 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict, dataclass, field
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..reports.layer_table import aligned
+from ..reports.layer_table import align_columns
 from ..reports.reporting import report
-from .console import Result, say
-from .source import Loader, Source
+from .console import Output, say
+from .flags import LoadFlags
+from .source import Source
 
-_SHORT_PROMPT = 4
+_DECODE_PROMPT_TOKENS = 4
 
 
-class _Clock(list[float]):
-    """A streamer. It is handed the prompt, and then each token once that has reached the CPU."""
+@dataclass
+class _Speed:
+    """One model's best rates so far, in tokens a second."""
 
-    def put(self, _: Any) -> None:
-        self.append(time.perf_counter())
+    model: str
+    bytes: int
+    device: str
+    threads: int
+    prefill: float = 0.0
+    decode: float = 0.0
+
+
+@dataclass
+class _Stopwatch:
+    """A streamer that notes when it is handed the prompt, and when each new token has reached the CPU."""
+
+    times: list[float] = field(default_factory=list)
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
 
-def _times(model: Any, prompt: int, new: int) -> _Clock:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = torch.randint(vocabulary, (1, prompt), generator=torch.Generator().manual_seed(0)).to(model.device)
-    clock = _Clock()
-    options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=clock, **options)
-    return clock
-
-
-def bench(models: Sequence[str], prompt_tokens: int, new_tokens: int, repeats: int, **loading: Any) -> Result:
-    sources = [Source(name, Loader(**loading)) for name in models]
+def bench(models: Sequence[str], prompt_tokens: int, new_tokens: int, repeats: int, loading: LoadFlags) -> Output:
+    sources = [Source(name, loading) for name in models]
     for source in sources:
         source.require_language_model("bench")
-        if max(prompt_tokens, _SHORT_PROMPT + new_tokens) >= source.context:
+        if max(prompt_tokens, _DECODE_PROMPT_TOKENS + new_tokens) >= source.context_length:
             raise ValueError(
-                f"{source.name} has a context of {source.context:,} tokens. Lower --prompt-tokens or --new-tokens."
+                f"{source.name} has a context of {source.context_length:,} tokens. "
+                "Lower --prompt-tokens or --new-tokens."
             )
     loaded = [source.load() for source in sources]
-    results: list[dict[str, Any]] = [
-        {"model": name, "bytes": report(model).bytes, "device": str(model.device), "threads": torch.get_num_threads()}
+    speeds = [
+        _Speed(name, report(model).bytes, str(model.device), torch.get_num_threads())
         for name, model in zip(models, loaded, strict=True)
     ]
     for model in loaded:
-        _times(model, _SHORT_PROMPT, 2)  # the first call checks kernels and fuses layers
-    for repeat in range(repeats):  # in turn, so that a busy moment hits them all alike
+        _time_generation(model, _DECODE_PROMPT_TOKENS, 2)  # the first call checks kernels and fuses layers
+    for repeat in range(repeats):  # the models take turns, so that a busy moment slows them all alike
         say(f"Run {repeat + 1} of {repeats}")
-        for model, result in zip(loaded, results, strict=True):
-            prefill, decode = _times(model, prompt_tokens, 1), _times(model, _SHORT_PROMPT, new_tokens + 1)
-            rates = {
-                "prefill": prompt_tokens / (prefill[1] - prefill[0]),
-                "decode": new_tokens / (decode[-1] - decode[1]),
-            }
-            result |= {name: max(rate, result.get(name, 0.0)) for name, rate in rates.items()}
+        for model, speed in zip(loaded, speeds, strict=True):
+            start, first_token = _time_generation(model, prompt_tokens, 1)
+            speed.prefill = max(speed.prefill, prompt_tokens / (first_token - start))
+            _, first_token, *later_tokens = _time_generation(model, _DECODE_PROMPT_TOKENS, new_tokens + 1)
+            speed.decode = max(speed.decode, new_tokens / (later_tokens[-1] - first_token))
+    return Output([asdict(speed) for speed in speeds], _format_table(speeds, repeats))
 
+
+def _time_generation(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> list[float]:
+    """Returns the time at the start, followed by the time of each new token."""
+    vocabulary_size = model.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocabulary_size, (1, prompt_tokens), generator=generator).to(model.device)
+    stopwatch = _Stopwatch()
+    model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        streamer=stopwatch,
+        max_new_tokens=new_tokens,
+        min_new_tokens=new_tokens,
+        do_sample=False,
+        num_beams=1,
+        pad_token_id=0,
+    )
+    return stopwatch.times
+
+
+def _format_table(speeds: Sequence[_Speed], repeats: int) -> str:
+    first = speeds[0]
     rows = [("model", "MB", "prefill", "decode", "x first")]
-    for each in results:
-        speeds = f"{each['prefill']:.1f}", f"{each['decode']:.1f}", f"{each['decode'] / results[0]['decode']:.2f}"
-        rows.append((each["model"], f"{each['bytes'] / 1e6:,.1f}", *speeds))
-    where = f"{results[0]['device']}, {results[0]['threads']} threads"
-    return Result(results, f"{aligned(rows)}\nTokens a second; the best of {repeats}, on {where}")
+    for speed in speeds:
+        rates = f"{speed.prefill:.1f}", f"{speed.decode:.1f}", f"{speed.decode / first.decode:.2f}"
+        rows.append((speed.model, f"{speed.bytes / 1e6:,.1f}", *rates))
+    return f"{align_columns(rows)}\nTokens a second; the best of {repeats}, on {first.device}, {first.threads} threads"

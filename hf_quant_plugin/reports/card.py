@@ -2,61 +2,44 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import ModelCard, ModelCardData
 from yaml import YAMLError
 
 from ..integration.instructions import TAG, loading_instructions
-from .layer_table import megabytes
+from .layer_table import format_megabytes
+from .record import Record
 
-_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+NAME = "README.md"
+_INHERITED_KEYS = ("license", "license_name", "license_link", "language", "pipeline_tag")
+# Markup characters, an underscore at the edge of a word, and the colon that would start a link.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
-def write(folder: Path, made: Mapping[str, Any], source_card: Path, name: str) -> None:
-    """`made` is the record of a result, and `name` is what to load it by."""
-    inherited = metadata(source_card)
-    data = {key: inherited[key] for key in _INHERITED if inherited.get(key)}
-    base, loader = made["base_model"], made["loader"]
-    if base:
-        data |= {"base_model": base, **({} if loader["format"] == "dense" else {"base_model_relation": "quantized"})}
-    tags = [TAG, *([] if loader["format"] in ("native", "dense") else [loader["format"]])]
-    library = None if loader["format"] == "onnx" else "transformers"
-
-    origin = f"[{_text(base)}](https://huggingface.co/{quote(base)})" if base else _text(made["request"]["model"])
-    sizes = [megabytes(size) if size else "" for size in (made["original_bytes"], made["bytes"])]
-    figures, method = [("Size of the weights", *sizes)], ""
-    if bits := made["bits_per_weight"]:
-        figures.append(("Bits for each quantized weight, scales included", "", f"{bits:.2f}"))
-    if found := made["evaluation"]:
-        figures += [
-            ("Perplexity", f"{found['reference_perplexity']:.2f}", f"{found['perplexity']:.2f}"),
-            ("KL from the original, in nats for each token", "", f"{found['kl']:.4f}"),
-            ("Same most likely token", "", f"{found['top1_agreement']:.1%}"),
-        ]
-        method = f"Measured on {found['tokens']:,} tokens of {_text(found['text'])}, on `{TAG}`'s kernels."
-    settings = [(_text(key), _text(value)) for key, value in made["settings"].items()]
-    parts = (
-        f"# {_text(made['request']['model'].rpartition('/')[2])}, quantized",
+def write(folder: Path, record: Record, source_card: Path, name: str) -> None:
+    """Writes the card of a result. `source_card` gives the licence, and the card's code loads the model as `name`."""
+    model = str(record.request["model"])
+    if record.base_model:
+        origin = f"[{_escape(record.base_model)}](https://huggingface.co/{quote(record.base_model)})"
+    else:
+        origin = _escape(model)
+    settings = [(_escape(key), _escape(value)) for key, value in record.settings.items()]
+    sections = (
+        f"# {_escape(model.rpartition('/')[2])}, quantized",
         f"Made from {origin}, whose licence and limits apply to it too.",
-        loading_instructions(loader, name, None),
-        "## Size and accuracy\n" + _table(("", "Original", "This model"), figures),
-        method,
-        "## Settings\n" + _table(("Option", "Value"), settings),
+        loading_instructions(record.loader, name, None),
+        "## Size and accuracy\n" + _format_figures(record),
+        "## Settings\n" + _format_table(("Option", "Value"), settings),
     )
-    header = ModelCardData(**data, library_name=library, tags=tags).to_yaml()
-    ModelCard(f"---\n{header}\n---\n" + "\n\n".join(filter(None, parts)) + "\n").save(folder / "README.md")
+    header = _format_header(record, source_card)
+    ModelCard(f"---\n{header}\n---\n" + "\n\n".join(sections) + "\n").save(folder / NAME)
 
 
-def is_repository(name: Any) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII))
-
-
-def metadata(path: Path) -> dict[str, Any]:
-    """What a card's header says, if there is a card."""
+def read_metadata(path: Path) -> dict[str, object]:
+    """Returns the YAML header of a card. It is empty if there is no card, or no header."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
         return ModelCard(text, ignore_metadata_errors=True).data.to_dict() if text.lstrip().startswith("---") else {}
@@ -64,11 +47,54 @@ def metadata(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} cannot be read as a model card, so its licence is unknown ({error}).") from error
 
 
-def _text(value: Any) -> str:
-    """A value on one line, with nothing left in it that Markdown or HTML would act on."""
-    line = " ".join((value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).split())
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", line)
+def read_base_model(path: Path) -> str | None:
+    """Returns the base model that a card names, if it names exactly one repository."""
+    named = read_metadata(path).get("base_model")
+    if isinstance(named, list) and len(named) == 1:
+        named = named[0]
+    return named if isinstance(named, str) and is_repository_name(named) else None
 
 
-def _table(head: tuple[str, ...], rows: list[Any]) -> str:
+def is_repository_name(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII))
+
+
+def _format_header(record: Record, source_card: Path) -> str:
+    inherited = read_metadata(source_card)
+    header = ModelCardData()
+    for key in _INHERITED_KEYS:
+        header[key] = inherited.get(key) or None
+    format = record.loader["format"]
+    if record.base_model:
+        header["base_model"] = record.base_model
+        if format != "dense":
+            header["base_model_relation"] = "quantized"
+    header["library_name"] = None if format == "onnx" else "transformers"
+    header["tags"] = [TAG] if format in ("native", "dense") else [TAG, format]
+    return header.to_yaml()
+
+
+def _format_figures(record: Record) -> str:
+    original_size = format_megabytes(record.original_bytes) if record.original_bytes else ""
+    rows = [("Size of the weights", original_size, format_megabytes(record.bytes))]
+    if record.bits_per_weight:
+        rows.append(("Bits for each quantized weight, scales included", "", f"{record.bits_per_weight:.2f}"))
+    footnote = ""
+    if measured := record.evaluation:
+        rows += [
+            ("Perplexity", f"{measured.reference_perplexity:.2f}", f"{measured.perplexity:.2f}"),
+            ("KL from the original, in nats for each token", "", f"{measured.kl:.4f}"),
+            ("Same most likely token", "", f"{measured.top1_agreement:.1%}"),
+        ]
+        footnote = f"\n\nMeasured on {measured.tokens:,} tokens of {_escape(measured.text)}, on `{TAG}`'s kernels."
+    return _format_table(("", "Original", "This model"), rows) + footnote
+
+
+def _format_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _escape(value: object) -> str:
+    """Puts a value on one line, with nothing left in it that Markdown or HTML would act on."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

@@ -4,11 +4,12 @@ import html
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
-BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a whole part of a dotted name
+BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is all digits
+_COLUMNS = ("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")
+_TEXT_COLUMNS = tuple(map(_COLUMNS.index, ("layer", "kernel", "notes")))
 
 
 @dataclass(frozen=True)
@@ -29,75 +30,93 @@ class LayerReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The matrices of a model. It prints as a table, and shows as one in a notebook."""
+
     layers: tuple[LayerReport, ...]
     method: str | None
     bytes: int  # of all the model's parameters
 
     @property
     def bits_per_weight(self) -> float | None:
-        """Over the quantized weights, scales included."""
+        """The mean stored bits of the quantized weights, scales included."""
         packed = [layer for layer in self.layers if layer.bits and not layer.tied_to]
         weights = sum(prod(layer.shape) for layer in packed)
         return 8 * sum(layer.bytes for layer in packed) / weights if weights else None
 
     def __repr__(self) -> str:
-        rows, footer = self._table()
-        return "\n".join([aligned(rows, text_columns=(0, 6, 7)), *footer])
+        rows, footer = self._build_table()
+        return "\n".join([align_columns(rows, _TEXT_COLUMNS), *footer])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            sides = ("right" if 0 < i < 6 else "left" for i in range(len(cells)))
-            inner = (
-                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-                for side, cell in zip(sides, cells, strict=True)
-            )
-            return f"<tr>{''.join(inner)}</tr>"
-
-        (head, *rows), footer = self._table()
-        body = "".join(line("td", row) for row in rows)
+        (head, *rows), footer = self._build_table()
+        body = "".join(_format_html_row("td", row) for row in rows)
         notes = "<br/>".join(map(html.escape, footer))
-        return f"<table><thead>{line('th', head)}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
+        return f"<table><thead>{_format_html_row('th', head)}</thead><tbody>{body}</tbody></table><p>{notes}</p>"
 
-    def _table(self) -> tuple[list[tuple[str, ...]], list[str]]:
-        """Layers that differ only in their number share a row, and rows that share a note share its number."""
-        alike: dict[tuple[Any, ...], list[LayerReport]] = defaultdict(list)
-        for layer in self.layers:
-            name, *others = vars(layer).values()
-            alike[(BLOCK_NUMBER.sub("*", name), *others)].append(layer)
-        notes: dict[str, int] = {}
-        rows = [("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")]
-        patterns = {pattern: i for i, pattern in enumerate(dict.fromkeys(key[0] for key in alike))}
-        for (pattern, *_), layers in sorted(alike.items(), key=lambda row: (patterns[row[0][0]], row[1][0].bits or 0)):
-            key = layers[0]
-            fusion = key.fusion and (
-                key.fusion if "not fused" in key.fusion.partition(";")[0] else f"fused: {key.fusion}"
-            )
-            remarks = filter(None, (key.reason, key.tied_to and f"tied to {key.tied_to}", fusion))
+    def _build_table(self) -> tuple[list[tuple[str, ...]], list[str]]:
+        """Returns the rows, headings first, and the lines that go below them."""
+        note_numbers: dict[str, int] = {}
+        rows = []
+        for pattern, layers in _group_alike(self.layers):
+            layer = layers[0]
+            numbers = [note_numbers.setdefault(note, len(note_numbers) + 1) for note in _list_notes(layer)]
             rows.append(
                 (
-                    pattern if len(layers) > 1 else key.name,
+                    pattern if len(layers) > 1 else layer.name,
                     str(len(layers)),
-                    "x".join(map(str, key.shape)),
-                    str(key.bits or "dense"),
-                    str(key.group_size or ""),
-                    f"{key.bytes * len(layers) / 1e6:.1f}",
-                    key.kernel or "",
-                    "".join(f"[{notes.setdefault(remark, len(notes) + 1)}]" for remark in remarks),
+                    "x".join(map(str, layer.shape)),
+                    str(layer.bits or "dense"),
+                    str(layer.group_size or ""),
+                    f"{layer.bytes * len(layers) / 1e6:.1f}",
+                    layer.kernel or "",
+                    "".join(f"[{number}]" for number in numbers),
                 )
             )
-        summary = f"{megabytes(self.bytes)} in all"
+        head = tuple(name if any(row[i] for row in rows) else "" for i, name in enumerate(_COLUMNS))
+        summary = f"{format_megabytes(self.bytes)} in all"
         if bits := self.bits_per_weight:
             summary += f"; {self.method}, {bits:.2f} bits for each quantized weight"
-        head = [name if any(row[i] for row in rows[1:]) else "" for i, name in enumerate(rows[0])]
-        return [tuple(head), *rows[1:]], [*(f"[{number}] {note}" for note, number in notes.items()), summary]
+        notes = [f"[{number}] {note}" for note, number in note_numbers.items()]
+        return [head, *rows], [*notes, summary]
 
 
-def aligned(rows: Sequence[Sequence[str]], text_columns: Sequence[int] = (0,)) -> str:
-    """Text to the left, and numbers to the right."""
+def _group_alike(layers: Sequence[LayerReport]) -> list[tuple[str, list[LayerReport]]]:
+    """Groups the layers that differ only in their block's number, under a name that has `*` in its place.
+
+    The groups are in the model's order, and those of one name are in order of their bits.
+    """
+    groups: dict[LayerReport, list[LayerReport]] = defaultdict(list)
+    for layer in layers:
+        groups[replace(layer, name=BLOCK_NUMBER.sub("*", layer.name))].append(layer)
+    positions = {name: position for position, name in enumerate(dict.fromkeys(key.name for key in groups))}
+    ordered = sorted(groups, key=lambda key: (positions[key.name], key.bits or 0))
+    return [(key.name, groups[key]) for key in ordered]
+
+
+def _list_notes(layer: LayerReport) -> list[str]:
+    notes = [layer.reason] if layer.reason else []
+    if layer.tied_to:
+        notes.append(f"tied to {layer.tied_to}")
+    if layer.fusion:
+        is_fused = "not fused" not in layer.fusion.partition(";")[0]
+        notes.append(f"fused: {layer.fusion}" if is_fused else layer.fusion)
+    return notes
+
+
+def _format_html_row(tag: str, cells: Sequence[str]) -> str:
+    parts = []
+    for column, cell in enumerate(cells):
+        side = "left" if column in _TEXT_COLUMNS else "right"
+        parts.append(f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>')
+    return f"<tr>{''.join(parts)}</tr>"
+
+
+def align_columns(rows: Sequence[Sequence[str]], text_columns: Sequence[int] = (0,)) -> str:
+    """Lays rows out as a table, with the text columns aligned to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = ["<" if i in text_columns else ">" for i in range(len(widths))]
     return "\n".join("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows)
 
 
-def megabytes(size: int) -> str:
+def format_megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ from hf_quant_plugin.calibration.drivers import gptq
 from hf_quant_plugin.cli import app, job
 from hf_quant_plugin.cli.staging import Stage
 from hf_quant_plugin.reports import card
+from hf_quant_plugin.reports.record import read_record
 
 QUICK = ("--method", "rtn", "--eval-windows", 0)
 FEW_SAMPLES = ("--calibration-samples", 4, "--calibration-length", 32, "--eval-windows", 0)
@@ -81,8 +83,7 @@ def test_the_card_has_the_facts_and_its_code_loads_the_model(model, quantized, m
 
 def test_names_stay_text_on_the_card(quantized, tmp_path):
     name = "<img src=x> *a* _b_ `c` [d](e) | &amp; \\\n# f ```"
-    made = json.loads((quantized / "hf_quant.json").read_text())
-    made |= {"base_model": None, "request": {"model": name}, "settings": {"calibration": name}}
+    made = replace(read_record(quantized), base_model=None, request={"model": name}, settings={"calibration": name})
     card.write(tmp_path, made, tmp_path / "none", name)
     tokens = (
         pytest.importorskip("markdown_it")

@@ -1,0 +1,160 @@
+"""Runs a batch: checks every task, and then makes and uploads each result. A failure stops only its own task."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..reports import card
+from ..reports.layer_table import format_megabytes
+from ..reports.record import Record, read_record
+from . import checkpoint
+from .console import Output, explain, say
+from .disk_space import DiskBudget
+from .hub import Repository
+from .job import Job, QuantizeJob
+from .staging import Stage
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a dry run expects of a result."""
+
+    bytes: int
+    original_bytes: int
+    seconds: float
+
+
+@dataclass
+class Task:
+    """One result, and how far it has got."""
+
+    model: str
+    folder: Path
+    branch: str
+    make_job: Callable[[Stage], Job]  # this may fetch the model's config, so it can fail
+    job: Job = field(init=False, repr=False)
+    status: Literal["skipped", "planned", "done", "failed"] = "skipped"
+    record: Record | None = None  # set once the result exists
+    url: str | None = None  # set once the result is on the Hub
+    forecast: Forecast | None = None
+    error: str | None = None
+
+
+def run_tasks(tasks: Sequence[Task], hub: Repository | None, overwrite: bool, dry_run: bool) -> Output:
+    budget = DiskBudget()
+    for task in tasks:
+        with _catching_failure(task):
+            _prepare(task, hub, overwrite, budget)
+    ready = [task for task in tasks if task.status != "failed"]
+    if hub and not dry_run and not all(task.url for task in ready):
+        hub.create()
+    for task in ready:
+        with _catching_failure(task):
+            if dry_run:
+                _forecast(task, hub)
+            else:
+                _finish(task, hub)
+        gc.collect()
+    return Output(
+        data=[_format_json(task) for task in tasks],
+        text="\n".join(map(_format_line, tasks)),
+        failed=any(task.status == "failed" for task in tasks),
+    )
+
+
+@contextmanager
+def _catching_failure(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        task.status, task.error = "failed", explain(error)
+        say(f"Error, for {task.folder}: {task.error}")
+
+
+def _prepare(task: Task, hub: Repository | None, overwrite: bool, budget: DiskBudget) -> None:
+    """Finds what is already done, and makes every check that needs no weights."""
+    stage = Stage(task.folder.expanduser().resolve())
+    stage.check()
+    task.job = job = task.make_job(stage)
+    if job.source.folder.resolve().is_relative_to(stage.target):
+        raise ValueError(f"{task.folder} holds the model that is to be read. Name another folder.")
+    checkpoint.config(job.source.folder)  # refuses a folder that holds no model
+
+    def is_reusable(record: Record | None, place: object, is_whole: bool = True) -> bool:
+        changed = ", ".join(job.find_changes(record)) if record else ""
+        if record and not changed and is_whole:
+            return True
+        if not overwrite:
+            what = f"a result with another {changed}" if changed else "a result that has lost files"
+            raise FileExistsError(f"{place} holds {what if record else 'other files'}. Pass --overwrite to replace it.")
+        return False
+
+    if local := read_record(stage.target):
+        is_whole = all((stage.target / name).is_file() for name in (*local.files, card.NAME))
+        task.record = local if is_reusable(local, task.folder, is_whole) else None
+    if hub and hub.holds_files(task.branch):
+        published = hub.read_record(task.branch)
+        if is_reusable(published, hub.url(task.branch)):
+            task.url = hub.url(task.branch)
+            if local is None:
+                task.record = published
+    if task.record is None:
+        job.check()
+        budget.reserve(job)
+
+
+def _forecast(task: Task, hub: Repository | None) -> None:
+    job = task.job
+    if task.record is None and isinstance(job, QuantizeJob):
+        task.forecast = Forecast(job.estimate_bytes(), job.original_bytes(), round(job.estimate_seconds(), 1))
+    if task.record is None or (hub and not task.url):
+        task.status = "planned"
+
+
+def _finish(task: Task, hub: Repository | None) -> None:
+    if task.record is None:
+        task.record = task.job.run()
+        task.status = "done"
+    if hub and not task.url:
+        say(f"Uploading to {hub.url(task.branch)}")
+        hub.upload(task.job.stage.target, task.branch, task.record)
+        task.url = hub.url(task.branch)
+        task.status = "done"
+
+
+def _format_json(task: Task) -> dict[str, object]:
+    facts: dict[str, object] = {"model": task.model, "folder": str(task.folder), "status": task.status}
+    if task.error is not None:
+        facts["error"] = task.error
+    if task.forecast:
+        facts |= asdict(task.forecast)
+    if task.record:
+        recorded = asdict(task.record)
+        facts |= {key: recorded[key] for key in ("bytes", "original_bytes", "bits_per_weight", "evaluation")}
+    if task.url:
+        facts["url"] = task.url
+    return facts
+
+
+def _format_line(task: Task) -> str:
+    parts = ["skipped, as it is finished" if task.status == "skipped" else task.status]
+    if sizes := task.record or task.forecast:
+        parts.append(" -> ".join(format_megabytes(size) for size in (sizes.original_bytes, sizes.bytes) if size))
+    if task.forecast:
+        parts.append(f"roughly {_format_duration(task.forecast.seconds)} here, beside any download or upload")
+    if task.record and task.record.evaluation:
+        parts.append(str(task.record.evaluation))
+    if task.url:
+        parts.append(task.url)
+    return f"{task.folder}: {'; '.join(parts)}"
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds > 90 * 60:
+        return f"{seconds / 3600:.0f} h"
+    if seconds > 90:
+        return f"{seconds / 60:.0f} min"
+    return f"{max(1, seconds):.0f} s"
