@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.fusing import EXACT, PADDED, assert_close, generate, native_calls
 from support.models import logits, quantize, relative_error, save_tiny
+from support.shrinking import small_model
 from torch import nn
 from transformers import GraniteMoeForCausalLM
 
@@ -49,6 +50,13 @@ def test_a_block_and_its_experts_are_fused_and_agree(pair, method, changes):
             assert_close(generate(fused, ids), generate(plain, ids))
         assert calls["residual"] == 2 * 6
         assert (mixture.call_count >= 2 * 5) == can_fuse
+
+
+def test_experts_are_fused_whichever_stack_was_packed_first(tmp_path):
+    small_model("olmoe").save_pretrained(tmp_path)
+    fused, plain = (quantize(tmp_path, **EXACT, fuse=fuse) for fuse in (True, False))
+    assert ("experts" in _parts(fused)) == hasattr(_holder(fused), "_is_expert_parallel")
+    assert_close(generate(fused), generate(plain))
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("gpt_oss", {}), ("granitemoe", {"intermediate_size": 70})])

@@ -26,7 +26,9 @@ _ROUTING_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def make_experts_arguments(module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Returns the arguments of a typical call: one token, its expert, and that expert's routing weight."""
-    width = next(child for child in module.children() if isinstance(child, QuantExperts)).layout.in_features
+    first, second = (child.layout for child in module.children() if isinstance(child, QuantExperts))
+    # The stacks come in no fixed order. Gate and up take the width that down gives.
+    width = first.in_features if first.in_features == second.rows else second.in_features
     index = torch.zeros(1, 1, dtype=torch.long, device="cpu")
     return index.new_zeros((1, width), dtype=dtype), index, index.float()
 

@@ -44,7 +44,7 @@ def find_plan(part: Part, module: nn.Module, call: Call, call_kind: Hashable) ->
 
 
 def _probe_once(part: Part, module: nn.Module, call: Call, call_kind: Hashable, hides_index: bool) -> Outcome:
-    key = (part, call_kind, fingerprint_module(module, hides_index), fingerprint_sizes(call))
+    key = (part, call_kind, hides_index, fingerprint_module(module, hides_index), fingerprint_sizes(call))
     outcome = _outcomes.get(key)
     if outcome is None:
         outcome = _probe(part, module, call, ProbeSettings(call.hidden.dtype, hides_index))

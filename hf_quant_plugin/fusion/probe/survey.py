@@ -60,9 +60,11 @@ def _copy_and_watch(module: nn.Module, dtype: torch.dtype, watched: Collection[n
     if isinstance(module, nn.Embedding):
         weight = zero.expand(module.weight.shape)
         return Stub(lambda ids, *_, **__: weight.new_zeros((*ids.shape, weight.shape[1])), weight=weight)
+    copied: nn.Module
     if _holds_only_experts(module):
-        return Stub(lambda x, *_, **__: torch.zeros_like(x))
-    copied = copy_module(module, _copy_if_small, lambda _, child: _copy_and_watch(child, dtype, watched, survey))
+        copied = Stub(lambda x, *_, **__: torch.zeros_like(x))
+    else:
+        copied = copy_module(module, _copy_if_small, lambda _, child: _copy_and_watch(child, dtype, watched, survey))
     if module in watched:
         vars(copied)["forward"] = partial(_record_call, survey, module, copied.forward)
     return copied
