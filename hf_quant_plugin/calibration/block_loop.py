@@ -15,6 +15,7 @@ from .block_context import BlockContext
 from .drivers import Driver
 from .placement import on_device
 from .replay import Replay
+from .tables import restoring_tables
 from .workspace import Workspace
 
 
@@ -25,9 +26,22 @@ def calibrate_blocks(
 
     Some models, such as RWKV, rescale their own weights on their first pass. Returns the factor of each such layer.
     """
-    model = driver.model
+    blocks = candidate_blocks(driver.model, schemes)
+    with restoring_tables(blocks.values()):
+        replay, gains = _record(driver, blocks, schemes, batches, workspace)
+        _run_steps(driver, schemes, replay, workspace)
+    return gains
+
+
+def _record(
+    driver: Driver,
+    blocks: Mapping[str, nn.Module],
+    schemes: Mapping[nn.Module, Scheme],
+    batches: list[Inputs],
+    workspace: Workspace,
+) -> tuple[Replay, dict[nn.Module, float]]:
     rows_before = {layer: _sample_rows(layer) for layer in schemes}
-    replay = Replay(model, candidate_blocks(model, schemes), batches, workspace.store, workspace.device)
+    replay = Replay(driver.model, blocks, batches, workspace.store, workspace.device)
     ranks.check_same(replay.steps, "the blocks that their samples reach")
     factors = {layer: uniform_factor(rows, _sample_rows(layer)) for layer, rows in rows_before.items()}
     gains = {layer: factor for layer, factor in factors.items() if factor is not None and factor != 1}
@@ -37,8 +51,7 @@ def calibrate_blocks(
         raise ValueError(
             "The calibration data reaches no repeated block of this model. Use a method that needs no data."
         )
-    _run_steps(driver, schemes, replay, workspace)
-    return gains
+    return replay, gains
 
 
 def _run_steps(driver: Driver, schemes: Mapping[nn.Module, Scheme], replay: Replay, workspace: Workspace) -> None:

@@ -13,7 +13,9 @@ from ..kernels import ops
 from ..kernels.resident import ResidentWeight
 from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer, multiplying_with
+from ..structure.finite import not_finite_error
 from ..tensor.weight import per_input, sum_groups
+from . import ranks
 from .stand_in import predict
 from .store import Store, Stored
 from .tuning import ParameterGroup, descend, hold_out, total_loss
@@ -30,14 +32,20 @@ class Target(NamedTuple):
 
 
 def record_targets(teacher: nn.Module, batches: list[Inputs], store: Store, device: torch.device) -> list[Target]:
-    targets = []
+    """Returns what the teacher predicts for each batch. Raises, on every rank, if any of that is not finite."""
+    targets, is_finite = [], True
     for batch in tqdm(batches, desc="Recording predictions"):
-        values, is_distribution = predict(teacher, batch, device)
-        if is_distribution:
+        prediction = predict(teacher, batch, device)
+        if not (is_finite := prediction.is_finite):
+            break
+        values = prediction.values
+        if prediction.is_distribution:
             top = values.topk(min(_TOP_TOKENS, values.shape[-1]))
             targets.append(Target(Stored(store, top.values), Stored(store, top.indices)))
         else:
             targets.append(Target(Stored(store, values), None))
+    if not ranks.true_on_all(is_finite):
+        raise not_finite_error("The model's output on the calibration data")
     return targets
 
 

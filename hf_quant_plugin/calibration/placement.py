@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,26 @@ def compute_device() -> torch.device:
 
 
 def for_compute(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy. fp32 cannot overflow as fp16 does, and is far faster than either half type on most CPUs."""
+    """Returns a copy, with floats in fp32. That cannot overflow as fp16 does, and is far faster on most CPUs."""
     return tensor.detach().to(device, torch.float32 if tensor.is_floating_point() else None, copy=True)
 
 
-def _tensor_slots(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Every tensor that the module holds, found by type and never by name."""
+class Slot(NamedTuple):
+    """A place where a module holds a tensor: a parameter, a buffer or a plain attribute."""
+
+    members: dict[str, Any]
+    name: str
+    tensor: Tensor
+
+
+def tensor_slots(module: nn.Module) -> Iterator[Slot]:
+    """Yields every tensor in the module and its descendants, except packed weights. They are found by type."""
     for owner in module.modules():
-        for table in (owner._parameters, owner._buffers, vars(owner)):
-            is_packed = isinstance(owner, QuantLayer) and table is owner._parameters
-            for name, value in table.items():
+        for members in (owner._parameters, owner._buffers, vars(owner)):
+            is_packed = isinstance(owner, QuantLayer) and members is owner._parameters
+            for name, value in members.items():
                 if isinstance(value, Tensor) and not (is_packed and name in TENSOR_NAMES):
-                    yield table, name
+                    yield Slot(members, name, value)
 
 
 def _place_packed(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -40,27 +48,39 @@ def _place_packed(module: nn.Module, device: torch.device, dtype: torch.dtype) -
 
 @contextmanager
 def on_device(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Afterwards the module is on the CPU in `dtype` again. It gets its very own tensors back, which may be
-    mapped from the checkpoint and take no memory; only those that were changed are rewritten."""
-    originals = [(table, name, table[name]) for table, name in _tensor_slots(module)]
+    """Puts the module on `device` in fp32 for a while. Afterwards it is on the CPU in `dtype` again.
+
+    It gets its original tensors back, which may be mapped from the checkpoint and take no memory. Only parameters
+    that were changed are rewritten. A table that the module rebuilt stays as it is; see `restoring_tables`.
+    """
+    originals = list(tensor_slots(module))
     copies: dict[int, Tensor] = {}
     try:
-        for table, name, tensor in originals:
+        for members, name, tensor in originals:
             if id(tensor) not in copies:
                 copy = for_compute(tensor, device)
                 copies[id(tensor)] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
-            table[name] = copies[id(tensor)]
+            members[name] = copies[id(tensor)]
         copies.clear()  # or a dense weight would outlive its packing
         _place_packed(module, device, torch.float32)
         yield
     finally:
         _place_packed(module, torch.device("cpu"), dtype)
-        for table, name, tensor in originals:
-            if isinstance(current := table.get(name), Tensor):  # a layer that was packed has no weight now
-                if (
-                    isinstance(tensor, nn.Parameter)
-                    and not current.is_meta
-                    and not torch.equal(new := current.to(tensor), tensor)
-                ):
-                    tensor.data = new
-                table[name] = tensor
+        for slot in originals:
+            _bring_back(slot)
+
+
+def _bring_back(slot: Slot) -> None:
+    members, name, original = slot
+    current = members.get(name)
+    if not isinstance(current, Tensor):  # a layer that was packed has no weight now
+        return
+    members[name] = original
+    if current.is_meta:
+        return
+    if isinstance(original, nn.Parameter):
+        if not torch.equal(values := current.to(original), original):
+            original.data = values
+    elif not torch.equal(values := current.to(original.device), original.to(current.dtype)):
+        # The module's other attributes, such as a cached length, now describe the new table and not the old one.
+        members[name] = values

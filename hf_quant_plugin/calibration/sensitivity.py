@@ -18,6 +18,7 @@ from ..methods.gptq import factorise
 from ..methods.rtn import rtn
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
+from ..structure.finite import not_finite_error
 from ..structure.roles import vocabulary_layers
 from ..tensor.weight import Scheme, blank_weight, sum_groups
 from .experts import SplitExperts
@@ -144,8 +145,11 @@ def _measure_curvatures(
         for name, curvature in curvatures.items():
             hooks.enter_context(stand_in.get_submodule(name).register_forward_hook(curvature.watch))
         for batch in tqdm(_first_batches(batches), desc="Measuring sensitivity"):
-            values, is_distribution = predict(stand_in, batch, device)
-            if is_distribution:
+            prediction = predict(stand_in, batch, device)
+            if not prediction.is_finite:
+                raise not_finite_error("The model's output on the calibration data")
+            values = prediction.values
+            if prediction.is_distribution:
                 # Labels drawn from the model itself give the Fisher matrix, which is the KL's curvature.
                 values = values.flatten(0, -2)
                 values.gather(1, values.detach().exp().multinomial(1)).sum().backward()

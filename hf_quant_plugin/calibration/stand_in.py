@@ -13,7 +13,9 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..data.samples import Inputs
 from ..methods.rtn import rtn
 from ..nn.convert import can_pack, matrix_shape
+from ..structure.finite import has_finite_output, not_finite_error
 from ..structure.nested import leaves, map_leaves
+from ..structure.vocabulary import vocabulary_size
 from ..tensor.weight import Scheme
 from .layers import install, weight_matrix
 from .placement import for_compute
@@ -47,6 +49,10 @@ class Prediction(NamedTuple):
     values: Tensor  # log-probabilities, or the model's first output if it predicts no classes
     is_distribution: bool
 
+    @property
+    def is_finite(self) -> bool:
+        return has_finite_output(self.values)
+
 
 def predict(model: nn.Module, batch: Inputs, device: torch.device) -> Prediction:
     """Runs a whole model, which must be on `device` in fp32."""
@@ -61,12 +67,19 @@ def write_samples(stand_in: PreTrainedModel, count: int, length: int, seed: int)
     """Has the model continue random first tokens, sampling from its own distribution (as in LLM-QAT)."""
     config = stand_in.config.get_text_config()
     torch.manual_seed(seed)
-    starts = torch.randint(stand_in.get_input_embeddings().weight.shape[0], (count, 1))
+    starts = torch.randint(vocabulary_size(stand_in), (count, 1))
     bytes_per_sample = 8 * length * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
     at_once = min(_MOST_AT_ONCE, max(1, _CACHE_BYTES // bytes_per_sample))
     stand_in.generation_config = GenerationConfig()  # the model's own may be greedy, or stop early
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": length - 1, "eos_token_id": None, "pad_token_id": 0}
     samples = []
-    for ids in starts.to(stand_in.device).split(at_once):
-        samples += stand_in.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu().split(1)
+    with stand_in.register_forward_hook(_check_output):
+        for ids in starts.to(stand_in.device).split(at_once):
+            samples += stand_in.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu().split(1)
     return [{"input_ids": ids[:, :length]} for ids in samples]
+
+
+def _check_output(model: nn.Module, args: object, output: object) -> None:
+    logits = getattr(output, "logits", None)  # the output also holds the cache, which need not be searched
+    if not has_finite_output(logits):
+        raise not_finite_error("The model's output on its own samples")

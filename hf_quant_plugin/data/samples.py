@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..structure.vocabulary import vocabulary_size
 from .files import read_records
 
 Inputs = dict[str, Any]  # one call's keyword arguments, with a batch dimension
@@ -146,7 +147,7 @@ class _Parser:
             return ids.long()
         if ids.is_floating_point() or ids.dim() not in (1, 2):
             raise ValueError(f"{where} is {ids.dtype} {list(ids.shape)}; token ids are a sequence of whole numbers.")
-        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        vocabulary = vocabulary_size(self.model)
         if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
             raise ValueError(
                 f"{where} has token id {int(outside[0])}, outside the vocabulary of {vocabulary:,}. "

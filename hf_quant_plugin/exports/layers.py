@@ -16,6 +16,7 @@ from ..nn.convert import LINEAR_KINDS, is_transposed
 from ..nn.experts import QuantExperts
 from ..nn.layer import ANCHOR, QuantLayer
 from ..structure.stacks import stack_name
+from ..structure.vocabulary import find_output_embeddings
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 
 
@@ -41,7 +42,7 @@ class _Part(NamedTuple):
 def kind_of(model: PreTrainedModel, layer: nn.Module) -> LayerKind:
     if isinstance(layer, nn.Embedding):
         return "embedding"
-    if layer is model.get_output_embeddings():
+    if layer is find_output_embeddings(model):
         return "head"
     return "conv1d" if is_transposed(layer) else "linear"
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from ..kernels import cpu
 from ..nn.layer import QuantLayer
+from ..structure.vocabulary import find_output_embeddings
 from .calls import Call, NotFusable, classify_call
 from .dispatch import FusionState, make_fused_class
 from .modules import is_linear, is_packed, original_class
@@ -34,7 +35,7 @@ def fuse(model: PreTrainedModel) -> None:
             part = None
         _install(module, part, _find_layers_sharing_an_input(module, survey))
     vars(model)["_not_fused"] = reasons
-    head = model.get_output_embeddings()
+    head = find_output_embeddings(model)
     if type(head) is nn.Linear and cpu.ISAS:
         head.__class__ = make_fused_class(nn.Linear)
 

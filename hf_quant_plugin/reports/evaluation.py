@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..data.tokenizer import load_tokenizer
+from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
+from ..structure.vocabulary import vocabulary_size
 
 MAX_TEXT_BYTES = 100_000_000
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
@@ -112,7 +114,7 @@ def token_ids(text: Any, tokenizer: Any, reference: Any) -> Tensor:
         raise ValueError(
             f"text must give one sequence of at least 2 token ids; it gives {ids.dtype} {list(ids.shape)}."
         )
-    vocabulary = reference.get_input_embeddings().weight.shape[0]
+    vocabulary = vocabulary_size(reference)
     if ids.min() < 0 or ids.max() >= vocabulary:
         raise ValueError(
             f"text has token ids outside the vocabulary of {vocabulary:,}. Is the tokenizer the right one?"
@@ -144,6 +146,9 @@ def _score(model: Any, reference: Any, window: Tensor) -> Tensor:
     logits, expected = (getattr(m(input_ids=window[None].to(m.device)), "logits", None) for m in (model, reference))
     if logits is None or expected is None or logits.shape != expected.shape or logits.shape[:2] != (1, len(window)):
         raise ValueError("evaluate needs two causal language models with the same vocabulary.")
+    for name, values in (("reference", expected), ("model", logits)):
+        if not has_finite_logits(values):
+            raise not_finite_error(f"The {name}'s output")
     totals = torch.zeros(4, dtype=torch.float64)
     for start in range(0, len(window), _CHUNK):
         ours, theirs = (

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from .roles import in_block
 
@@ -35,7 +36,7 @@ class StackLayout(NamedTuple):
 
 
 def packed_name(stack: str) -> str:
-    """The name of the layer that holds a stack once it is packed. The stack's own name stays with a view."""
+    """Returns the name of the layer that holds a stack once it is packed. The stack's own name stays with a view."""
     holder, dot, leaf = stack.rpartition(".")
     return holder + dot + _PREFIX + leaf
 
@@ -47,6 +48,7 @@ def stack_name(layer: str) -> str:
 
 
 def possible_stacks(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns every plain 3-D float parameter that is not a convolution's, by name."""
     found = {}
     for holder, module in model.named_modules():
         if not isinstance(module, nn.modules.conv._ConvNd):
@@ -56,12 +58,12 @@ def possible_stacks(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
-def find_stacks(model: Any) -> dict[str, StackLayout]:
-    """Those in a block that are as long as one of the config's numbers of experts.
+def find_stacks(model: PreTrainedModel) -> dict[str, StackLayout]:
+    """Returns the 3-D parameters in blocks whose length is one of the config's numbers of experts.
 
     Which axis takes the inputs is a guess, unless the holder declares it. A wrong one costs only speed.
     """
-    settings = list(_settings(model.config))
+    settings = list(_integer_settings(model.config))
     counts = {value for key, value in settings if "expert" in key}
     widths = {value for key, value in settings if key == "hidden_size"}
     by_holder: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -70,6 +72,7 @@ def find_stacks(model: Any) -> dict[str, StackLayout]:
         is_declared = hasattr(model.get_submodule(holder), "is_transposed")
         if in_block(model, name) and min(stack.shape[1:]) > 1 and (is_declared or len(stack) in counts):
             by_holder[holder][name] = stack
+    # A family is the stacks of one set of experts. They share a holder, or else sit in holders side by side.
     families: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for holder, stacks in by_holder.items():
         families[holder if len(stacks) > 1 else holder.rpartition(".")[0]] |= stacks
@@ -83,18 +86,18 @@ def find_stacks(model: Any) -> dict[str, StackLayout]:
 
 
 def _looks_transposed(family: list[Tensor], widths: set[int]) -> bool:
-    """The first of an expert's matrices reads the hidden state, and the last writes it."""
+    """Guesses the layout: the first of an expert's matrices reads the hidden state, and the last writes it."""
     for stack, axis in ((family[0], 1), (family[-1], 2)):
         if (stack.shape[1] in widths) != (stack.shape[2] in widths):
             return stack.shape[axis] in widths
     return False
 
 
-def _settings(config: Any) -> Iterator[tuple[str, int]]:
-    """The whole numbers of a config and of those within it."""
+def _integer_settings(config: PretrainedConfig) -> Iterator[tuple[str, int]]:
+    """Yields the name and value of each whole number in a config, and in the configs within it."""
     for key in (*vars(config), *config.attribute_map):
         value = vars(config).get(config.attribute_map.get(key, key))
         if hasattr(value, "sub_configs"):
-            yield from _settings(value)
+            yield from _integer_settings(value)
         else:
             yield from ((key, each) for each in (value if isinstance(value, list) else [value]) if type(each) is int)

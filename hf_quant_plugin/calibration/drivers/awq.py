@@ -12,6 +12,7 @@ from ...data.samples import Inputs
 from ...log import warn_once
 from ...nn.layer import QuantLayer
 from ...structure.roles import sharing_a_weight
+from ...structure.vocabulary import vocabulary_size
 from .. import awq, awq_results, experts
 from ..awq_results import AwqResults
 from ..block_context import BlockContext
@@ -37,7 +38,7 @@ class AwqDriver(Driver):
         if self.given is None:
             return None
         # Saved scales only need their folds verified, and any tokens will do for that.
-        return [self.model.get_input_embeddings().weight.shape[0] // torch.arange(2, 2 + _PROBE_LENGTH)]
+        return [vocabulary_size(self.model) // torch.arange(2, 2 + _PROBE_LENGTH)]
 
     def prepare(self, workspace: Workspace, stand_in: Callable[[], PreTrainedModel], batches: list[Inputs]) -> None:
         self.tied = sharing_a_weight(self.model)

@@ -11,6 +11,7 @@ from ..distillation import distil, record_targets
 from ..gptq import gptq_block
 from ..placement import on_device
 from ..replay import Stream
+from ..tables import restoring_tables
 from ..tuning import tune_block
 from ..workspace import Workspace
 from .gptq import GptqDriver
@@ -36,5 +37,5 @@ class TunedDriver(GptqDriver):
         if not calibrated:
             return
         steps = max(1, self.config.tuning_steps // 4)
-        with on_device(self.model, workspace.device, workspace.dtype):
+        with restoring_tables([self.model]), on_device(self.model, workspace.device, workspace.dtype):
             distil(self.model, calibrated, batches, self.targets, steps, self.config.seed, workspace.device)
