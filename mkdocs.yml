@@ -27,5 +27,6 @@ nav:
       - usage.md
       - format.md
       - limits.md
+      - patches.md
       - benchmarks.md
       - architecture.md

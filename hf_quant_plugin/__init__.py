@@ -5,9 +5,10 @@ The names below are the public interface. Everything else is private.
 
 from .config import QuantConfig
 from .exports.exporting import export
-from .integration import importing as _importing  # noqa: F401
-from .integration import quantizer as _quantizer  # noqa: F401
+from .integration.install import install as _install
 from .reports.evaluation import evaluate
 from .reports.reporting import report
 
 __all__ = ["QuantConfig", "evaluate", "export", "report"]
+
+_install()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -20,6 +20,7 @@ IMPORTED = "imported"  # the saved method of a checkpoint that another library q
 MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
+# The options, by what becomes of them. Those in `_SAVED_WITH_DATA` are saved only if the model had to run.
 _SAVED = ("method", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
 _SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
 _RUN_TIME = ("fuse", "int8_activations")
@@ -28,7 +29,7 @@ _OPTIONS = (*_SAVED, *_SAVED_WITH_DATA, *_RUN_TIME, *_WHILE_QUANTIZING)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a glob covers a run of whole parts of a dotted name: `layers.1` is not in `layers.10`."""
+    """Whether a glob matches a run of whole parts of a dotted name. `layers.1` does not match `layers.10`."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -58,11 +59,11 @@ class QuantConfig(QuantizationConfigMixin):
         int8_activations: Let the CPU kernel round activations to int8 in inference. Not saved.
     """
 
-    _given: frozenset[str]
+    _given_options: frozenset[str]  # those that the caller passed; a default never contradicts a checkpoint
 
-    def __new__(cls, *args: Any, **options: Any) -> "QuantConfig":
+    def __new__(cls, *args: object, **options: object) -> "QuantConfig":
         config = super().__new__(cls)
-        config._given = frozenset(options)  # only these can contradict a checkpoint
+        config._given_options = frozenset(options)
         return config
 
     def __init__(
@@ -73,13 +74,13 @@ class QuantConfig(QuantizationConfigMixin):
         group_size: int = 64,
         symmetric: bool = False,
         skip: str | Iterable[str] | None = (),
-        overrides: Mapping[str, Mapping[str, Any]] | Sequence[Sequence[Any]] | None = None,
+        overrides: Mapping[str, Mapping[str, object]] | Sequence[Sequence[object]] | None = None,
         embedding_bits: int | None = None,
         target_bits: float | None = None,
-        calibration: Any = None,
+        calibration: object = None,
         calibration_samples: int = 128,
         calibration_length: int = 512,
-        tokenizer: Any = None,
+        tokenizer: object = None,
         seed: int = 0,
         tuning_steps: int = 200,
         work_dir: str | os.PathLike[str] | None = None,
@@ -87,100 +88,120 @@ class QuantConfig(QuantizationConfigMixin):
         scale_only: bool = False,
         fuse: bool = True,
         int8_activations: bool = True,
-        **header: Any,
+        **header: object,
     ) -> None:
         _check_header(header)
         self.quant_method = QUANT_METHOD
-        self.method = _method(method)
-        self.bits = _bits("bits", bits)
-        self.group_size = _group_size("group_size", group_size)
-        self.symmetric = _flag("symmetric", symmetric)
-        self.skip = _skip(skip)
-        self.overrides = _overrides(overrides)
-        self.embedding_bits = None if embedding_bits is None else _bits("embedding_bits", embedding_bits)
-        self.target_bits = _target_bits(target_bits)
-        self.calibration, self.tokenizer = calibration, tokenizer
-        self.calibration_samples = _whole("calibration_samples", calibration_samples, 1, 100_000)
-        self.calibration_length = _whole("calibration_length", calibration_length, 2, 1_000_000)
-        self.seed = _whole("seed", seed, 0, 2**63 - 1)
-        self.tuning_steps = _whole("tuning_steps", tuning_steps, 1, 1_000_000)
-        self.work_dir, self.awq_results = _path("work_dir", work_dir), _path("awq_results", awq_results)
-        self.scale_only = _flag("scale_only", scale_only)
-        self.fuse = _flag("fuse", fuse)
-        self.int8_activations = _flag("int8_activations", int8_activations)
+        self.method = _parse_method(method)
+        self.bits = _parse_bits("bits", bits)
+        self.group_size = _parse_group_size("group_size", group_size)
+        self.symmetric = _parse_flag("symmetric", symmetric)
+        self.skip = _parse_skip(skip)
+        self.overrides = _parse_overrides(overrides)
+        self.embedding_bits = None if embedding_bits is None else _parse_bits("embedding_bits", embedding_bits)
+        self.target_bits = _parse_target_bits(target_bits)
+        self.calibration = calibration
+        self.tokenizer = tokenizer
+        self.calibration_samples = _parse_integer("calibration_samples", calibration_samples, 1, 100_000)
+        self.calibration_length = _parse_integer("calibration_length", calibration_length, 2, 1_000_000)
+        self.seed = _parse_integer("seed", seed, 0, 2**63 - 1)
+        self.tuning_steps = _parse_integer("tuning_steps", tuning_steps, 1, 1_000_000)
+        self.work_dir = _parse_path("work_dir", work_dir)
+        self.awq_results = _parse_path("awq_results", awq_results)
+        self.scale_only = _parse_flag("scale_only", scale_only)
+        self.fuse = _parse_flag("fuse", fuse)
+        self.int8_activations = _parse_flag("int8_activations", int8_activations)
 
     def to_dict(self) -> dict[str, Any]:
+        """The settings that config.json holds."""
         with_data = needs_data(self) or self.calibration is not None
-        saved = _options(self, _SAVED + _SAVED_WITH_DATA if with_data else _SAVED)
-        saved["skip"] = list(_skip(self.skip))
+        saved = _get_options(self, _SAVED + _SAVED_WITH_DATA if with_data else _SAVED)
+        saved["skip"] = list(_parse_skip(self.skip))
         # config.json sorts the keys of a mapping, and the order of overrides matters.
-        saved["overrides"] = [list(pair) for pair in (_overrides(self.overrides) or {}).items()] or None
+        saved["overrides"] = [list(pair) for pair in (_parse_overrides(self.overrides) or {}).items()] or None
         return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, **saved}
 
     to_diff_dict = to_dict
 
-    def __deepcopy__(self, memo: Any) -> "QuantConfig":
-        """transformers copies a config many times. The data may be huge, or a generator."""
+    def __deepcopy__(self, memo: object) -> "QuantConfig":
+        """Shares the calibration data, which may be huge or a generator. transformers copies a config many times."""
         copied = copy.copy(self)
         copied.overrides = copy.deepcopy(self.overrides)
         return copied
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
+    def __iter__(self) -> Iterator[tuple[str, object]]:
         return iter(self.to_dict().items())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, QuantConfig) and (self.to_dict(), _run_time(self)) == (
-            other.to_dict(),
-            _run_time(other),
-        )
+        if not isinstance(other, QuantConfig):
+            return False
+        return self.to_dict() == other.to_dict() and _get_run_time_options(self) == _get_run_time_options(other)
 
 
-def _options(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
+def _get_options(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names}
 
 
-def _run_time(config: QuantConfig) -> dict[str, Any]:
-    return _options(config, _RUN_TIME)
+def _get_run_time_options(config: QuantConfig) -> dict[str, Any]:
+    return _get_options(config, _RUN_TIME)
 
 
 def as_saved(config: QuantConfig) -> QuantConfig:
-    """A copy that holds on to no data."""
-    return QuantConfig(**config.to_dict(), **_run_time(config))
+    """A copy with only the saved and run-time options, so that a model does not keep its calibration data."""
+    return QuantConfig(**config.to_dict(), **_get_run_time_options(config))
+
+
+def without_options(config: QuantConfig, *names: str) -> QuantConfig:
+    """A copy that is as if the options called `names` had not been passed."""
+    copied = copy.copy(config)
+    vars(copied).update(_get_options(QuantConfig(), names))
+    copied._given_options = config._given_options - set(names)
+    return copied
 
 
 def resolve_defaults(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
-    """A copy that names the method that will run. It is checked again, as attributes can be set."""
-    bits_given = "bits" in config._given and "format_version" not in config._given
-    config = QuantConfig(**_options(config, _OPTIONS))
-    has_data, has_results = config.calibration is not None, config.awq_results is not None
+    """A copy that names the method that will run. Raises if its options conflict.
+
+    Each option is checked again, as attributes can be set after a config is made.
+    """
+    is_from_saved_dict = "format_version" in config._given_options  # which lists every option
+    has_bits = "bits" in config._given_options and not is_from_saved_dict
+    config = QuantConfig(**_get_options(config, _OPTIONS))
     if config.method == "auto":
-        if has_results or config.scale_only:
-            config.method = DEFAULT_WITH_SCALES
-        else:
-            config.method = DEFAULT_WITH_DATA if has_data else DEFAULT_WITHOUT_DATA
-    method, has_target = config.method, config.target_bits is not None
-    traits = method_traits(method)
-    conflicts = {
-        f"method={IMPORTED!r} marks another library's checkpoint, and this one is not quantized.": method == IMPORTED,
-        f"method={method!r} needs calibration: pass texts, a file, or 'self'.": (
-            traits.needs_data and not has_data and not has_results
-        ),
-        f"method={method!r} would ignore calibration. Leave one of them out.": (
-            not traits.needs_data and has_data and not has_target
-        ),
-        f"awq_results and scale_only go with method={DEFAULT_WITH_SCALES!r}, not {method!r}.": (
-            not traits.folds_scales and (has_results or config.scale_only)
-        ),
-        "target_bits chooses the bits itself. Leave bits out, or fix some layers with overrides.": (
-            has_target and bits_given
-        ),
-        "target_bits cannot go with awq_results or scale_only.": has_target and (has_results or config.scale_only),
-        "work_dir is for a run with calibration. Leave it out.": config.work_dir is not None and not needs_data(config),
-    }
-    for message, applies in conflicts.items():
-        if applies and not pre_quantized:
-            raise ValueError(message)
+        config.method = _default_method(config)
+    if not pre_quantized:
+        _check_conflicts(config, has_bits)
     return config
+
+
+def _default_method(config: QuantConfig) -> str:
+    if config.awq_results is not None or config.scale_only:
+        return DEFAULT_WITH_SCALES
+    return DEFAULT_WITHOUT_DATA if config.calibration is None else DEFAULT_WITH_DATA
+
+
+def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
+    """Refuses options that cannot go together, for a model that is still to be quantized."""
+    method = config.method
+    traits = method_traits(method)
+    has_data = config.calibration is not None
+    has_results = config.awq_results is not None
+    has_target = config.target_bits is not None
+    uses_scales = has_results or config.scale_only
+    if method == IMPORTED:
+        raise ValueError(f"method={IMPORTED!r} marks another library's checkpoint, and this one is not quantized.")
+    if traits.needs_data and not has_data and not has_results:
+        raise ValueError(f"method={method!r} needs calibration: pass texts, a file, or 'self'.")
+    if has_data and not traits.needs_data and not has_target:
+        raise ValueError(f"method={method!r} would ignore calibration. Leave one of them out.")
+    if uses_scales and not traits.folds_scales:
+        raise ValueError(f"awq_results and scale_only go with method={DEFAULT_WITH_SCALES!r}, not {method!r}.")
+    if has_target and has_bits:
+        raise ValueError("target_bits chooses the bits itself. Leave bits out, or fix some layers with overrides.")
+    if has_target and uses_scales:
+        raise ValueError("target_bits cannot go with awq_results or scale_only.")
+    if config.work_dir is not None and not needs_data(config):
+        raise ValueError("work_dir is for a run with calibration. Leave it out.")
 
 
 def needs_data(config: QuantConfig) -> bool:
@@ -189,32 +210,36 @@ def needs_data(config: QuantConfig) -> bool:
 
 
 def merge_configs(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
-    """A checkpoint's options, with the run-time ones that were passed beside it."""
-    for name, value in _options(passed, _WHILE_QUANTIZING).items():
+    """A checkpoint's options, with the run-time ones of `passed`. Raises if `passed` contradicts any other."""
+    for name, value in _get_options(passed, _WHILE_QUANTIZING).items():
         if value is not None and value is not False:
             raise ValueError(f"{name} was passed, but the checkpoint is already quantized. Use the original model.")
-    stored, wanted, defaults = (_options(each, _SAVED + _SAVED_WITH_DATA) for each in (saved, passed, QuantConfig()))
+    stored = _get_options(saved, _SAVED + _SAVED_WITH_DATA)
+    wanted = _get_options(passed, _SAVED + _SAVED_WITH_DATA)
+    defaults = QuantConfig()
     for name in stored:
-        given = name in passed._given or wanted[name] != defaults[name]
-        if given and wanted[name] not in (stored[name], "auto"):
+        is_given = name in passed._given_options or wanted[name] != getattr(defaults, name)
+        if is_given and wanted[name] not in (stored[name], "auto"):
             raise ValueError(
                 f"{name}={wanted[name]!r} was passed, but the checkpoint is already quantized with "
                 f"{name}={stored[name]!r}. Leave {name} out, or quantize the original model."
             )
-    return QuantConfig(**stored, **_run_time(passed))
+    return QuantConfig(**stored, **_get_run_time_options(passed))
 
 
 def _override_for(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
+    """The changes of the first override that matches one of `names`."""
     overrides = (config.overrides or {}).items()
     return next((changes for pattern, changes in overrides if any(matches(name, pattern) for name in names)), {})
 
 
 def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
+    """Whether an override sets the bits of the weight that goes by `names`."""
     return "bits" in _override_for(config, names)
 
 
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:
-    """The scheme of a weight that goes by `names`: several when it is tied."""
+    """The scheme of the weight that goes by `names`. A tied weight has several."""
     bits = config.embedding_bits if is_embedding and config.embedding_bits else config.bits
     return replace(Scheme(bits, config.group_size, config.symmetric), **_override_for(config, names))
 
@@ -227,11 +252,12 @@ def possible_schemes(config: QuantConfig) -> set[Scheme]:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or "" if none is near."""
     close = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def _check_header(header: dict[str, Any]) -> None:
+def _check_header(header: dict[str, object]) -> None:
     """Checks the keys that a saved config has beside the options. The version comes first, as a newer
     one explains any key that this release does not know."""
     version = header.pop("format_version", FORMAT_VERSION)
@@ -243,17 +269,19 @@ def _check_header(header: dict[str, Any]) -> None:
         )
     if (method := header.pop("quant_method", QUANT_METHOD)) != QUANT_METHOD:
         raise ValueError(f"quant_method is {method!r}, not {QUANT_METHOD!r}. To choose an algorithm, pass method.")
-    for name in header:
+    if header:
+        name = next(iter(header))
         raise TypeError(
             f"QuantConfig has no option {name!r}.{suggestion(name, _OPTIONS)} The options are {', '.join(_OPTIONS)}."
         )
 
 
-def _is_integer(value: Any) -> bool:
+def _is_integer(value: object) -> TypeGuard[int]:
+    """Takes NumPy's integers too, but not True or False."""
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _method(value: Any) -> str:
+def _parse_method(value: object) -> str:
     choices = ("auto", *METHODS)
     if not isinstance(value, str) or value.lower() not in (*choices, IMPORTED):
         raise ValueError(
@@ -262,41 +290,45 @@ def _method(value: Any) -> str:
     return value.lower()
 
 
-def _whole(option: str, value: Any, least: int, most: int) -> int:
+def _parse_integer(option: str, value: object, least: int, most: int) -> int:
     if not _is_integer(value) or not least <= value <= most:
         raise ValueError(f"{option} is {value!r}; it must be a whole number from {least} to {most:,}.")
     return int(value)
 
 
-def _bits(option: str, value: Any) -> int:
-    return _whole(option, value, 1, 8)
+def _parse_bits(option: str, value: object) -> int:
+    return _parse_integer(option, value, 1, 8)
 
 
-def _target_bits(value: Any) -> float | None:
-    if value is not None and (not isinstance(value, Real) or not 2 <= float(value) <= 9):
+def _parse_target_bits(value: object) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, Real) or not 2 <= float(value) <= 9:
         raise ValueError(f"target_bits is {value!r}; it must be a number from 2 to 9.")
-    return None if value is None else float(value)
+    return float(value)
 
 
-def _path(option: str, value: Any) -> str | None:
-    if value is not None and not isinstance(value, str | os.PathLike):
+def _parse_path(option: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
         raise ValueError(f"{option} is {value!r:.80}; it must be a path.")
-    return None if value is None else os.path.expanduser(value)
+    return os.path.expanduser(value)
 
 
-def _group_size(option: str, value: Any) -> int:
+def _parse_group_size(option: str, value: object) -> int:
     if not _is_integer(value) or (value < 1 and value != -1):
         raise ValueError(f"{option} is {value!r}; it must be a positive whole number, or -1 for one group a row.")
     return int(value)
 
 
-def _flag(option: str, value: Any) -> bool:
+def _parse_flag(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{option} is {value!r}; it must be True or False.")
     return value
 
 
-def _patterns(option: str, values: Sequence[Any]) -> tuple[str, ...]:
+def _parse_patterns(option: str, values: Sequence[Any]) -> tuple[str, ...]:
     if len(values) > MAX_PATTERNS:
         raise ValueError(f"{option} has {len(values):,} patterns; the limit is {MAX_PATTERNS:,}. Use globs.")
     for value in values:
@@ -308,16 +340,16 @@ def _patterns(option: str, values: Sequence[Any]) -> tuple[str, ...]:
     return tuple(values)
 
 
-def _skip(value: Any) -> tuple[str, ...]:
+def _parse_skip(value: object) -> tuple[str, ...]:
     if value is None:
         return ()
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        value = [value]
-    patterns = _patterns("skip", list(value))
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    patterns = _parse_patterns("skip", values)
     return tuple(sorted(patterns)) if isinstance(value, set | frozenset) else patterns
 
 
-def _overrides(value: Any) -> dict[str, dict[str, Any]] | None:
+def _parse_overrides(value: object) -> dict[str, dict[str, int | bool]] | None:
+    """Takes a mapping, or the list of pairs that config.json holds."""
     if value is None:
         return None
     pairs = list(value.items()) if isinstance(value, Mapping) else value
@@ -327,15 +359,19 @@ def _overrides(value: Any) -> dict[str, dict[str, Any]] | None:
         raise ValueError(
             f"overrides is {value!r:.80}; it must map patterns to options: {{'down_proj': {{'bits': 8}}}}."
         )
-    _patterns("overrides", [pattern for pattern, _ in pairs])
-    checks = {"bits": _bits, "group_size": _group_size, "symmetric": _flag}
-    checked: dict[str, dict[str, Any]] = {}
+    _parse_patterns("overrides", [pattern for pattern, _ in pairs])
+    overrides: dict[str, dict[str, int | bool]] = {}
     for pattern, changes in pairs:
-        for key in changes:
-            if key not in checks:
-                raise ValueError(
-                    f"overrides[{pattern!r}] has no option {key!r}.{suggestion(str(key), checks)} "
-                    f"Its options are {', '.join(checks)}."
-                )
-        checked.setdefault(pattern, {k: checks[k](f"overrides[{pattern!r}][{k!r}]", v) for k, v in changes.items()})
-    return checked or None
+        overrides.setdefault(pattern, _parse_override(pattern, changes))
+    return overrides or None
+
+
+def _parse_override(pattern: str, changes: Mapping[str, object]) -> dict[str, int | bool]:
+    parsers = {"bits": _parse_bits, "group_size": _parse_group_size, "symmetric": _parse_flag}
+    for key in changes:
+        if key not in parsers:
+            raise ValueError(
+                f"overrides[{pattern!r}] has no option {key!r}.{suggestion(str(key), parsers)} "
+                f"Its options are {', '.join(parsers)}."
+            )
+    return {key: parsers[key](f"overrides[{pattern!r}][{key!r}]", value) for key, value in changes.items()}

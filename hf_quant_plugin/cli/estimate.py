@@ -10,14 +10,12 @@ from torch.nn import Embedding
 
 from ..calibration.placement import compute_device
 from ..calibration.sensitivity import MEASURED_TOKENS
-from ..compat.loader import tied_names
+from ..compat.ties import tied_names
 from ..config import QuantConfig
-from ..integration.plan import check_plan, find_sites, plan, plan_stacks
+from ..integration import plan
 from ..methods import METHODS
-from ..nn.convert import matrix_shape
 from ..structure.roles import context_length
-from ..structure.stacks import find_stacks
-from ..tensor.weight import QuantWeight, Scheme, blank_weight
+from ..tensor.weight import QuantWeight, Scheme
 
 # Fitted to timings of Llama blocks on a CPU. Each stage's cost for one token, in dense forward passes:
 _TUNING_PASSES, _WRITING_PASSES, _SENSITIVITY_PASSES = 5.0, 5.5, 3.5
@@ -35,15 +33,9 @@ class Plan:
 
 def make_plan(model: Any, config: QuantConfig) -> Plan:
     ties = tied_names(model)
-    stacks = find_stacks(model)
-    decisions = plan(model, config, find_sites(model, ties), model.state_dict())
-    decisions |= plan_stacks(model, config, stacks, ties)
-    check_plan(model, config, decisions)
-    weights = {}
-    for (name, *_), scheme in decisions.items():
-        if isinstance(scheme, Scheme) and not config.scale_only:
-            shape = stacks[name].packed_shape if name in stacks else matrix_shape(model.get_submodule(name))
-            weights[name] = blank_weight(*shape, scheme, METHODS[config.method].has_input_scale)
+    planned = plan.make_plan(model, config)
+    plan.check_plan(model, config, planned)
+    weights = {} if config.scale_only else {group[0]: blank for group, blank in planned.blanks.items()}
     parameters = sum(p.numel() for name, p in model.named_parameters() if ties[name][0] == name)
     count = _count(weights)
     packed = sum(tensor.nbytes for weight in weights.values() for tensor in weight.tensors().values())

@@ -1,21 +1,87 @@
-"""The variables of transformers' own call in progress.
+"""Reads the arguments of the `from_pretrained` or `save_pretrained` call in progress.
 
-No release gives a quantizer the options of `from_pretrained`, and version 4 does not give it the files either.
-Without them a checkpoint cannot be checked before memory is allocated, so they are read from the caller.
+No release gives a quantizer these arguments, and transformers 4 does not give it the checkpoint's files either.
+A checkpoint has to be checked before memory is allocated for it, so they are read from the caller's stack frame.
 """
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 
-def current_call(function: str = "from_pretrained") -> Mapping[str, Any]:
-    """Of the model's method of that name, which is the one that has a quantizer. Empty outside it."""
+from ..log import warn_once
+from . import patches
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one call of `from_pretrained`."""
+
+    source: str | None = None  # the folder or repository
+    files: Sequence[str] = ()
+    state_dict: Mapping[str, Tensor] | None = None  # given in place of files
+    key_mapping: dict[str, str] | None = None
+    ignore_mismatched_sizes: bool = False
+    is_distributed: bool = False
+    max_memory: Mapping[int | str, int | str] | None = None
+    offload_folder: str | os.PathLike[str] | None = None
+    hub_options: dict[str, Any] = field(default_factory=dict)  # for finding other files beside the model
+
+
+def _find_call(key: str) -> Mapping[str, Any] | None:
+    """The variables of the innermost running call of a patch's target, if it has all those that the patch lists."""
+    patch = patches.PATCHES[key]
+    function = patch.target.rpartition(".")[2]
     frame: FrameType | None = sys._getframe()
     while frame:
         code = frame.f_code
-        if code.co_name == function and "hf_quantizer" in code.co_varnames + code.co_cellvars:
+        if code.co_name == function and {*code.co_varnames, *code.co_cellvars}.issuperset(patch.names):
             return frame.f_locals
         frame = frame.f_back
-    return {}
+    return None
+
+
+def current_call() -> Mapping[str, Any] | None:
+    """The variables of the model's `from_pretrained` call in progress, or None if there is none to be found."""
+    return _find_call("load_arguments")
+
+
+def require_call() -> None:
+    """Raises if the call's arguments cannot be read. This is for a load that would otherwise ignore one of them."""
+    if current_call() is None:
+        raise RuntimeError(patches.describe_loss("load_arguments"))
+
+
+def current_request(files: Sequence[str] | None = None) -> Request:
+    """The arguments of the call in progress. `files` are those that transformers 5 passes to the quantizer."""
+    call = current_call()
+    if call is None:
+        warn_once(patches.describe_loss("load_arguments"))
+        return Request(files=files or (), hub_options={"local_files_only": True})  # as the caller may have asked
+    source = call.get("pretrained_model_name_or_path")
+    return Request(
+        source=None if source is None else str(source),
+        files=files or call.get("checkpoint_files") or (),
+        state_dict=call.get("state_dict"),
+        key_mapping=call.get("key_mapping"),
+        ignore_mismatched_sizes=bool(call.get("ignore_mismatched_sizes")),
+        is_distributed=call.get("device_mesh") is not None,
+        max_memory=call.get("max_memory"),
+        offload_folder=call.get("offload_folder"),
+        hub_options={name: call[name] for name in _HUB_OPTIONS if call.get(name)},
+    )
+
+
+def folder_being_saved() -> str | None:
+    """The folder that the `save_pretrained` call in progress writes to. Warns if it cannot be found."""
+    call = _find_call("save_folder")
+    if call is None:
+        warn_once(patches.describe_loss("save_folder"))
+        return None
+    return os.fspath(call["save_directory"])

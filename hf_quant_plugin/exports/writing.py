@@ -62,7 +62,7 @@ def _check_self_contained(model: nn.Module, quantized: PreTrainedModel) -> None:
         raise ValueError("This model has adapters, which the format cannot hold. Merge or unload them first.")
     check_in_memory(quantized)
     if any(isinstance(layer, QuantLayer) and layer.quant.gain != 1 for layer in quantized.modules()):
-        remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer._write_counts)
+        remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer.write_counts_at_load)
 
 
 def _describe_layer(weight: QuantWeight, kind: LayerKind, usual_group_size: int) -> PackedLayer:

@@ -1,24 +1,25 @@
-"""Holds a checkpoint's dense tensors to the model: the file gives the values, `__init__` the shapes."""
+"""Checks a checkpoint's dense tensors against the model. The file gives the values, and `__init__` the shapes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 
-from ..compat.loader import keeps_fp32, may_be_absent
+from ..compat.declarations import keeps_fp32, may_be_absent
 from ..structure.roles import in_block, in_task_head
 from ..tensor.weight import all_finite
 
 # The model is built before it can be checked against its files. That takes time for each layer, and on
 # transformers 4 address space for each matrix.
 _LIMITS = {("layers", "n_layer", "depth"): 4096, ("vocab_size", "hidden_size", "intermediate_size"): 1 << 26}
+_DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # BLAS rounds by a matrix's alignment, which for a mapped one depends on its place in the file. A router's last
 # bit can change what follows, so tensors up to this size are copied, and a reload gives the same results.
 _MOST_REALIGNED = 8 << 20
 
 
-def check_limits(config: Any) -> None:
+def check_limits(config: PretrainedConfig) -> None:
     for name, value in vars(config).items():
         for endings, limit in _LIMITS.items():
             if name.endswith(endings) and isinstance(value, int) and value > limit:
@@ -27,21 +28,43 @@ def check_limits(config: Any) -> None:
             check_limits(value)
 
 
+def already_quantized(method: str) -> ValueError:
+    return ValueError(
+        f"This checkpoint is already quantized with {method}, and hf_quant_plugin cannot quantize it again. "
+        "Load the original, unquantized model instead."
+    )
+
+
 def check_nothing_missing(
-    model: Any, expected: Mapping[str, Tensor], found: Mapping[str, Any], tied: Mapping[str, list[str]]
+    model: PreTrainedModel, declared: Mapping[str, Tensor], found: Collection[str], tied: Mapping[str, list[str]]
 ) -> None:
-    """transformers would fill a missing tensor with random values. That suits only what a new task adds."""
-    same_class = type(model).__name__ in (model.config.architectures or ())
-    for name, tensor in expected.items():
+    """Raises if the checkpoint lacks a parameter that it must hold. transformers would fill it with random values,
+    which suits only what a new task adds."""
+    is_same_class = type(model).__name__ in (model.config.architectures or ())
+    for name, tensor in declared.items():
         if not isinstance(tensor, nn.Parameter) or any(alias in found for alias in tied.get(name, [name])):
             continue
-        is_layers = name.endswith((".weight", ".bias"))
+        belongs_to_a_layer = name.endswith((".weight", ".bias"))
         is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
-        needed = in_block(model, name) or (same_class and is_layers) or (is_table and not in_task_head(model, name))
-        if needed and not may_be_absent(model, name):
-            raise ValueError(
-                f"{name} is missing from the checkpoint. Are its files whole, and are the sizes in config.json right?"
-            )
+        is_needed = (
+            in_block(model, name)
+            or (is_same_class and belongs_to_a_layer)
+            or (is_table and not in_task_head(model, name))
+        )
+        if is_needed and not may_be_absent(model, name):
+            raise missing_tensor(name)
+
+
+def missing_tensor(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is missing from the checkpoint. Are its files whole, and are the sizes in config.json right?"
+    )
+
+
+def check_dense_dtype(name: str, found: Tensor, needed: Tensor) -> None:
+    """Raises if a weight holds another library's codes, which the loader would cast as if they were values."""
+    if name.endswith(".weight") and needed.dtype in _DENSE_DTYPES and found.dtype not in _DENSE_DTYPES:
+        raise already_quantized(f"another library ({name} is {found.dtype})")
 
 
 def same_values_fit(found: torch.Size, needed: torch.Size) -> bool:
@@ -62,9 +85,9 @@ def check_finite(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} holds NaN or infinite values. The checkpoint is damaged{hint}.")
 
 
-def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-    """Gives each loaded tensor the shape and dtype that the model declared, which some releases skip
-    when a quantizer is present."""
+def settle_dense_tensors(model: PreTrainedModel, expected: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    """Gives each loaded tensor the shape and dtype that the model declared, and checks its values. Some releases
+    skip that when a quantizer is present."""
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if (declared := expected.get(name)) is None:
             continue
@@ -79,7 +102,8 @@ def settle_dense_tensors(model: Any, expected: Mapping[str, Tensor], dtype: torc
 
 
 def realign_small_tensors(model: nn.Module) -> None:
-    """For a model that is packed by now, so that no weight is copied only to be dropped."""
+    """Copies small parameters to aligned memory. Call it once the model is packed, so that no weight is copied only
+    to be dropped."""
     for parameter in model.parameters():
         is_plain = type(parameter) is nn.Parameter and parameter.is_cpu and parameter.is_floating_point()
         if is_plain and parameter.nbytes <= _MOST_REALIGNED and parameter.data_ptr() % 64:

@@ -4,82 +4,47 @@ Its packed layers are read into our weights first. The load then goes on as for 
 except that transformers sees only the dense tensors.
 """
 
-import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from ..compat import loader
-from ..config import IMPORTED, QuantConfig, matches, merge_configs
+from ..compat.call import current_request
+from ..compat.loader import ignore_unexpected
+from ..compat.ties import tied_names
+from ..config import IMPORTED, QuantConfig, matches, merge_configs, without_options
 from ..formats import native
-from ..formats.foreign import Foreign
+from ..formats.settings import Foreign
 from ..nn.layer import QuantLayer
 from ..structure.stacks import stack_name
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme
-from . import conversions, registration
-from .loading import Loading
+from . import conversions
+from .loading import PackedLoading
 from .quantizer import Quantizer
 from .reading import Reading
-
-
-def _config_for(foreign: Foreign, passed: QuantConfig) -> QuantConfig:
-    """Raises if `passed` contradicts the checkpoint. Its `skip` can be judged only once the layers are known."""
-    passed = copy.copy(passed)
-    passed.skip, passed._given = (), passed._given - {"skip"}
-    if passed.method not in ("auto", IMPORTED, foreign.format):
-        raise ValueError(
-            f"method={passed.method!r} was passed, but the checkpoint is already quantized, as {foreign.format}. "
-            "Leave method out, or quantize the original model."
-        )
-    passed.method = "auto"
-    saved = QuantConfig(method=IMPORTED, bits=foreign.bits, group_size=foreign.group_size, symmetric=foreign.symmetric)
-    return merge_configs(saved, passed)
-
-
-def _overrides(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, dict[str, Any]]:
-    """The layers with another scheme, as one pattern where all that differ only in their numbers agree."""
-    alike: dict[str, dict[str, Scheme]] = defaultdict(dict)
-    for name, weight in weights.items():
-        is_usual = weight.scheme == usual.fitted(weight.in_features)
-        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = usual if is_usual else weight.scheme
-    overrides: dict[str, Scheme] = {}
-    for pattern, schemes in alike.items():
-        overrides |= {pattern: next(iter(schemes.values()))} if len(set(schemes.values())) == 1 else schemes
-    return {pattern: asdict(scheme) for pattern, scheme in overrides.items() if scheme != usual}
-
-
-def _endings(reading: Reading) -> set[str]:
-    """The loader renames the tensors that it leaves before it reports them. Some releases take an expert's
-    `weight_scale` for its `weight`, and call it `<stack>_scale`."""
-    endings = {".".join(key.split(".")[-2:]) for key in reading.used}
-    stacks = {stack_name(name).rpartition(".")[2] for name in reading.layouts}
-    return endings | {leaf.replace("weight_", f"{stack}_") for stack in stacks for leaf in reading.format.TENSORS}
-
-
-def _hide_packed_tensors(layer: Any, state_dict: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    """Some of the files' tensors have the same names as ours, with another meaning."""
-    for name in TENSOR_NAMES:
-        state_dict.pop(prefix + name, None)
 
 
 class ImportingQuantizer(Quantizer):
     def __init__(self, passed: QuantConfig, foreign: Foreign) -> None:
         super().__init__(_config_for(foreign, passed), pre_quantized=True)
-        self.foreign, self._skip = foreign, passed.skip
-        self._hooks: list[Any] = []
+        self.foreign = foreign
+        self._skip = passed.skip
+        self._hooks: list[RemovableHandle] = []
 
-    def update_device_map(self, device_map: Any, *args: Any, **kwargs: Any) -> None:
-        """Layers are converted on the CPU, and the model is placed afterwards."""
-        self._device_map = device_map
+    def _loads_on_the_cpu(self) -> bool:
+        """Layers are converted there, and the model is placed afterwards."""
+        return True
 
-    def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        request = loader.current_request(kwargs.get("checkpoint_files"))
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, *args: object, checkpoint_files: Sequence[str] | None = None, **kwargs: object
+    ) -> None:
+        request = current_request(checkpoint_files)
         if request.is_distributed:
             raise ValueError(
                 f"A {self.foreign.format} checkpoint cannot be sharded as it loads. Load it in one process, call "
@@ -87,40 +52,97 @@ class ImportingQuantizer(Quantizer):
             )
         with torch.device("cpu"):
             index = dict(request.state_dict or native.read_index(request.files))
-            # These are mapped, not read.
-            tensors = request.state_dict or {k: t for file in request.files for k, t in load_state_dict(file).items()}
+            tensors = request.state_dict or _map_tensors(request.files)
             reading = Reading(model, self.foreign, tensors, request.key_mapping)
             dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
-            request = conversions.joined_index(model, request, dense, reading.index())
-        self._settle_config(model, reading.weights, request.state_dict or ())
-        self._loading = Loading(model, self.quantization_config, True, request)
-        loader.ignore_unexpected(model, _endings(reading))
+            request = conversions.with_joined_index(model, request, dense, reading.index())
+        self._check_skip(reading.weights)
+        _untie_if_half_packed(model, reading.weights, request.state_dict or ())
+        self._record_schemes(model, reading.weights)
+        self._loading = PackedLoading(model, self.quantization_config, request)
+        ignore_unexpected(model, _endings_of_used_tensors(reading))
         for name, weight in reading.weights.items():
             model.get_submodule(name).hold(weight.tensors())
         layers = (module for module in model.modules() if isinstance(module, QuantLayer))
         self._hooks = [layer.register_state_dict_post_hook(_hide_packed_tensors) for layer in layers]
 
-    def _settle_config(self, model: Any, weights: Mapping[str, QuantWeight], index: Collection[str]) -> None:
+    def _check_skip(self, packed_layers: Collection[str]) -> None:
         for pattern in self._skip:
-            if name := next((name for name in weights if matches(name, pattern)), None):
+            if name := next((name for name in packed_layers if matches(name, pattern)), None):
                 raise ValueError(
                     f"skip has {pattern!r}, but the checkpoint is already quantized, and {name} is packed in it. "
                     "Leave skip out, or quantize the original model."
                 )
-        # Where only one of a tied pair is packed, tying them again would lose one.
-        for names in loader.tied_names(model).values():
-            if len({name.removesuffix(".weight") in weights for name in names if name in index}) > 1:
-                for each in (model.config, model.config.get_text_config(decoder=True)):
-                    each.tie_word_embeddings = False
+
+    def _record_schemes(self, model: PreTrainedModel, weights: Mapping[str, QuantWeight]) -> None:
+        """Replaces the other library's settings in the model's config with ours, which list every scheme in use."""
         config = self.quantization_config
-        config.overrides = _overrides(weights, Scheme(config.bits, config.group_size, config.symmetric)) or None
+        config.overrides = _overrides_for(weights, Scheme(config.bits, config.group_size, config.symmetric)) or None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
         model.config.quantization_config = config
 
-    def _process_model_after_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _process_model_after_weight_loading(
+        self, model: PreTrainedModel, *args: object, **kwargs: object
+    ) -> PreTrainedModel:
         while self._hooks:
             self._hooks.pop().remove()
         return super()._process_model_after_weight_loading(model, *args, **kwargs)
 
 
-registration.register_importer(ImportingQuantizer)
+def _config_for(foreign: Foreign, passed: QuantConfig) -> QuantConfig:
+    """Our config for the checkpoint. Raises if `passed` contradicts it, apart from `skip`, which can be judged
+    only once the layers are known."""
+    if passed.method not in ("auto", IMPORTED, foreign.format):
+        raise ValueError(
+            f"method={passed.method!r} was passed, but the checkpoint is already quantized, as {foreign.format}. "
+            "Leave method out, or quantize the original model."
+        )
+    saved = QuantConfig(method=IMPORTED, bits=foreign.bits, group_size=foreign.group_size, symmetric=foreign.symmetric)
+    return merge_configs(saved, without_options(passed, "method", "skip"))
+
+
+def _map_tensors(files: Sequence[str]) -> dict[str, Tensor]:
+    """All the files' tensors. They are mapped into memory, and not read."""
+    return {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+
+
+def _untie_if_half_packed(model: PreTrainedModel, packed_layers: Collection[str], stored: Collection[str]) -> None:
+    """If the checkpoint holds both of a tied pair, and only one of them is packed, tying them would lose one."""
+    for names in tied_names(model).values():
+        is_packed = {name.removesuffix(".weight") in packed_layers for name in names if name in stored}
+        if len(is_packed) > 1:
+            for config in (model.config, model.config.get_text_config(decoder=True)):
+                config.tie_word_embeddings = False
+
+
+def _overrides_for(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, dict[str, int | bool]]:
+    """The `overrides` for the layers whose scheme is not the usual one. Layers whose names differ only in their
+    numbers share one pattern, if they all have the same scheme."""
+    alike: dict[str, dict[str, Scheme]] = defaultdict(dict)
+    for name, weight in weights.items():
+        is_usual = weight.scheme == usual.fitted(weight.in_features)
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = usual if is_usual else weight.scheme
+    overrides: dict[str, Scheme] = {}
+    for pattern, schemes in alike.items():
+        if len(set(schemes.values())) == 1:
+            overrides[pattern] = next(iter(schemes.values()))
+        else:
+            overrides |= schemes
+    return {pattern: asdict(scheme) for pattern, scheme in overrides.items() if scheme != usual}
+
+
+def _endings_of_used_tensors(reading: Reading) -> set[str]:
+    """The ends of the names under which the loader would report the tensors that we have read.
+
+    It renames them first, so whole names would not match. Some releases also take an expert's `weight_scale` for
+    its `weight`, and call it `<stack>_scale`.
+    """
+    endings = {".".join(key.split(".")[-2:]) for key in reading.used}
+    stacks = {stack_name(name).rpartition(".")[2] for name in reading.layouts}
+    return endings | {leaf.replace("weight_", f"{stack}_") for stack in stacks for leaf in reading.importer.tensors}
+
+
+def _hide_packed_tensors(layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
+    """Keeps the loader from filling our tensors. Some in the files have the same names, with another meaning."""
+    for name in TENSOR_NAMES:
+        state_dict.pop(prefix + name, None)

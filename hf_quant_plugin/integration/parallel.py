@@ -5,19 +5,23 @@ transformers then shards what is dense and adds the collectives, and packed laye
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from ..compat import patches
+from ..compat.call import Request, require_call
 from ..kernels import reference
 from ..nn.layer import QuantLayer
 from ..tensor.packing import pack
 from ..tensor.weight import QuantWeight
 from . import distributed
+from .placement import DeviceMap
 
 # transformers' names for how a layer is split. Those in `_SELF_CONTAINED` take and give whole activations.
 _BY_OUTPUTS = ("colwise", "colwise_gather_output", "colwise_rep")
@@ -26,77 +30,112 @@ _SELF_CONTAINED = (*_BY_OUTPUTS[1:], *_BY_INPUTS[1:], "embedding_rowwise", "embe
 _UNSPLIT = (None, "replicate", "mla_kv_a_proj")
 
 
-def prepare(model: Any) -> None:
-    """Before any weight is loaded."""
-    if not distributed.CAN_DEFER or getattr(model.config, "distributed_config", None) is None:
+def prepare(model: PreTrainedModel, request: Request) -> None:
+    """Checks the parallelism that was asked for, if any, and puts it off. Call it before any weight is loaded."""
+    has_settings = getattr(model.config, "distributed_config", None) is not None
+    if not request.is_distributed:
+        if has_settings:
+            require_call()  # without it, there is no telling whether transformers will shard the model
+        return
+    patches.require("defer_sharding")
+    if not distributed.CAN_DEFER or not has_settings:
         raise ValueError(
             "Sharded loading of a quantized model needs transformers 5, and distributed_config=DistributedConfig(...)."
         )
-    asked = distributed.sizes(model)
+    asked = distributed.requested_sizes(model)
     if asked.keys() != {"tp_size"} and not asked.keys() <= {"fsdp_size", "dp_replicate_size"}:
         options = ", ".join(f"{name}={size}" for name, size in asked.items())
         raise ValueError(f"A quantized model cannot be loaded with {options}. Use tp_size alone, or fsdp_size alone.")
-    distributed.defer(model)
+    patches.require("local_shards" if "tp_size" in asked else "gather_for_save")
+    distributed.defer_sharding(model)
 
 
-def distribute(model: Any, device_map: Any) -> None:
-    """Once the model is packed."""
-    device = torch.device(device_map[""] if isinstance(device_map, dict) else device_map)
-    shard_dense = partial(_untied, model, distributed.deferred(model))
+def distribute(model: PreTrainedModel, device_map: DeviceMap) -> None:
+    """Shards a packed model for tensor parallelism or FSDP2, and moves it to this rank's device."""
+    device = torch.device(device_map[""] if isinstance(device_map, Mapping) else device_map)
+    shard_dense = partial(_shard_while_untied, model, distributed.take_deferred_sharding(model))
     layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
-    if ranks := distributed.sizes(model).get("tp_size"):
-        _split_tensors(model, layers, shard_dense, torch.distributed.get_rank(), ranks)
+    if ranks := distributed.requested_sizes(model).get("tp_size"):
+        _split_layers(model, layers, shard_dense, torch.distributed.get_rank(), ranks)
     else:
-        for layer in layers.values() if device.type != "cpu" else ():  # FSDP moves tensors behind the layer's back
-            layer.swap_data(reference.to_resident(layer.stored()).tensors())
+        if device.type != "cpu":  # FSDP2 will move the tensors without telling the layers
+            for layer in layers.values():
+                layer.swap_data(reference.to_resident(layer.stored()).tensors())
         shard_dense()
-        distributed.save_what_the_quantizer_gives(model)
+        distributed.keep_descriptors_on_save(model)
     model.to(device)
 
 
-def _untied(model: nn.Module, shard: Callable[[], Any]) -> None:
-    """transformers expects to shard a model before it ties it."""
-    slots: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
+class _Slot(NamedTuple):
+    """One place where a module holds a parameter."""
+
+    parameters: dict[str, Any]
+    name: str
+
+    def get(self) -> nn.Parameter:
+        return self.parameters[self.name]
+
+    def set(self, parameter: nn.Parameter) -> None:
+        self.parameters[self.name] = parameter
+
+
+def _tied_slots(model: nn.Module) -> list[list[_Slot]]:
+    """The slots of each parameter that has several. The result keeps no tensor alive."""
+    slots: dict[Tensor, list[_Slot]] = {}
     for module in model.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:
-                slots.setdefault(parameter, []).append((module._parameters, name))
-    ties = [group for group in slots.values() if len(group) > 1]
-    slots.clear()  # or every whole tensor would outlive its sharding
-    for table, name in (slot for _, *others in ties for slot in others):
-        table[name] = nn.Parameter(table[name].detach(), table[name].requires_grad)
+                slots.setdefault(parameter, []).append(_Slot(module._parameters, name))
+    return [group for group in slots.values() if len(group) > 1]
+
+
+def _shard_while_untied(model: nn.Module, shard: Callable[[], object]) -> None:
+    """Unties the parameters for `shard`, as transformers expects to shard a model before it ties it. Those that
+    were sharded alike are then tied again."""
+    ties = _tied_slots(model)
+    for _, *others in ties:
+        for slot in others:
+            slot.set(nn.Parameter(slot.get().detach(), slot.get().requires_grad))
     shard()
-    for (owner, leaf), *others in ties:
-        for table, name in others:
-            if getattr(table[name], "placements", None) == getattr(owner[leaf], "placements", None):
-                table[name] = owner[leaf]
+    for owner, *others in ties:
+        for slot in others:
+            if getattr(slot.get(), "placements", None) == getattr(owner.get(), "placements", None):
+                slot.set(owner.get())
 
 
-def _split_tensors(
-    model: Any, layers: dict[str, QuantLayer], shard_dense: Callable[[], Any], rank: int, ranks: int
+def _split_layers(
+    model: PreTrainedModel, layers: dict[str, QuantLayer], shard_dense: Callable[[], object], rank: int, ranks: int
 ) -> None:
-    tables = {id(layer.quant) for layer in layers.values() if isinstance(layer, nn.Embedding)}
+    """Has transformers apply its tensor-parallel plan without seeing the packed tensors, and then cuts those."""
+    table_states = {id(layer.quant) for layer in layers.values() if isinstance(layer, nn.Embedding)}
+    # A packed table, and a head that is tied to it, stay whole on every rank.
+    tables = {layer for layer in layers.values() if id(layer.quant) in table_states}
     held = {layer: dict(layer._parameters) for layer in layers.values()}
-    for layer in layers.values():  # out of transformers' sight; only a bias is for it to cut
-        hidden = (name for name in held[layer] if name != "bias" or id(layer.quant) in tables)
+    for layer in layers.values():
+        hidden = [name for name in held[layer] if name != "bias" or layer in tables]  # transformers cuts the biases
         layer._parameters.update(dict.fromkeys(hidden))
     shard_dense()
     for name, layer in layers.items():
         layer._parameters.update({key: held[layer][key] for key, value in layer._parameters.items() if value is None})
         style = distributed.style_of(model, name)
-        _check_style(model, name, layer, style, id(layer.quant) in tables)
-        if id(layer.quant) in tables:  # a packed table, and a head tied to it, stay whole on every rank
-            vars(layer).pop("forward", None)
+        _check_style(model, name, layer, style, is_table=layer in tables)
+        if layer in tables:
+            vars(layer).pop("forward", None)  # which transformers has wrapped in collectives
         elif style not in _UNSPLIT:
             _keep_part(name, layer, style in _BY_OUTPUTS, rank, ranks)
 
 
-def _check_style(model: Any, name: str, layer: QuantLayer, style: str | None, is_table: bool) -> None:
-    known = _SELF_CONTAINED if is_table else (*_BY_OUTPUTS, *_BY_INPUTS) if isinstance(layer, nn.Linear) else ()
-    # A rule on what holds a stack of experts adds up the ranks' outputs, as if each had a part of them.
-    around = None if isinstance(layer, nn.Linear | nn.Embedding) else name.rpartition(".")[0]
-    style = style or (around and distributed.style_of(model, around)) or None
-    if style not in (*known, *_UNSPLIT):
+def _check_style(model: PreTrainedModel, name: str, layer: QuantLayer, style: str | None, is_table: bool) -> None:
+    """Raises if the plan splits a packed layer in a way that `_split_layers` does not follow."""
+    supported: tuple[str, ...] = ()
+    if is_table:
+        supported = _SELF_CONTAINED
+    elif isinstance(layer, nn.Linear):
+        supported = (*_BY_OUTPUTS, *_BY_INPUTS)
+    elif not style:
+        # A rule on the module that holds a stack of experts adds up the ranks' outputs, as if each had a part of it.
+        style = distributed.style_of(model, name.rpartition(".")[0])
+    if style and style not in (*supported, *_UNSPLIT):
         raise ValueError(
             f"The tensor-parallel plan splits {name} as {style!r}, which a packed layer does not support. "
             "Leave it dense with skip, or pass a tp_plan without that rule."
@@ -104,6 +143,7 @@ def _check_style(model: Any, name: str, layer: QuantLayer, style: str | None, is
 
 
 def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks: int) -> None:
+    """Cuts a layer down to this rank's share of its outputs, or of its inputs."""
     weight = layer.stored()
     size = weight.out_features if by_outputs else weight.in_features
     step = -(-size // ranks)  # as torch.chunk cuts
@@ -126,16 +166,20 @@ def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks:
         group_size=part.group_size,
         is_shard=True,
     )
-    copies: dict[str, Any] = {key: tensor.clone() for key, tensor in part.tensors().items()}  # to let go of the whole
+    # These are copies, since views would keep the whole weight in memory.
+    copies: dict[str, Any] = {key: tensor.clone() for key, tensor in part.tensors().items()}
     layer.hold(copies)
     layer.store(replace(part, **copies))
     vars(layer)["_hf_quantized_needs_local_tp"] = True
 
 
 def columns(weight: QuantWeight, start: int, stop: int) -> QuantWeight:
-    """Exactly those inputs of a weight. Where `start` is inside a group, groups become as much smaller as they
-    must to begin there, and repeat their scales."""
-    weight, size = weight.rows(slice(None)), weight.group_size
+    """Cuts the inputs from `start` to `stop` out of a weight, without changing any value.
+
+    If `start` is inside a group, the result has smaller groups that repeat their scales.
+    """
+    weight = weight.rows(slice(None))  # gives each row its own scales, if they are shared
+    size = weight.group_size
     one_group = start // size == (stop - 1) // size
     smaller = stop - start if one_group else min(math.gcd(size, start), stop - start)
     groups = torch.arange(start, stop, smaller) // size

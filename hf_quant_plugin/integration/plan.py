@@ -1,16 +1,22 @@
-"""Decides which layers are quantized and how, and records why the others are not."""
+"""Decides which layers are quantized and how, and records why the others are not.
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+A plan reads only shapes and names, and changes nothing. A load and the command's dry run make the same one.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from torch import nn
+from transformers import PreTrainedModel
 
-from ..compat.loader import fp32_patterns
+from ..compat.declarations import fp32_patterns
+from ..compat.ties import check_ties_are_known, tied_names
 from ..config import QuantConfig, matches, scheme_for, suggestion
+from ..methods import method_traits
 from ..nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from ..structure.roles import in_task_head, is_router, vocabulary_layers
-from ..structure.stacks import StackLayout
-from ..tensor.weight import Scheme
+from ..structure.stacks import StackLayout, find_stacks
+from ..tensor.weight import QuantWeight, Scheme, blank_weight
 
 # Below one tile of rows, scales and padding cost more than packing saves.
 _NARROWEST = 8
@@ -18,114 +24,151 @@ _NARROWEST = 8
 # As the whole of `skip`, this loads a model dense, but checked and with the repairs for older code.
 EVERYTHING = ("*", "**")
 
-# The names of the layers that share one weight, embeddings first.
+# The names of the layers that share one weight, embeddings first. A stack of experts is a group by itself, under
+# the name of its parameter.
 TiedGroup = tuple[str, ...]
 
 
-def find_sites(model: nn.Module, tied: Mapping[str, list[str]]) -> list[TiedGroup]:
-    sites: dict[TiedGroup, None] = {}
+@dataclass(frozen=True)
+class Plan:
+    """What quantizing a model with one config does to each of its matrices."""
+
+    schemes: dict[TiedGroup, Scheme]  # of the weights to pack
+    blanks: dict[TiedGroup, QuantWeight]  # the same weights once packed, on the meta device
+    left_dense: dict[TiedGroup, str]  # why each of the other layers and stacks is not packed
+    other_matrices: dict[str, str]  # what each matrix that is neither of those is, by the name of its parameter
+    stacks: dict[str, StackLayout]
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Why each dense matrix is dense, by the name of its layer or parameter."""
+        return self.other_matrices | {name: reason for group, reason in self.left_dense.items() for name in group}
+
+
+def make_plan(model: PreTrainedModel, config: QuantConfig, available: Collection[str] | None = None) -> Plan:
+    """Plans for a dense model, which needs no weights. `available` names the tensors that the checkpoint holds, and
+    defaults to all of the model's."""
+    check_ties_are_known(model, packs_embeddings=config.embedding_bits is not None)
+    available = model.state_dict() if available is None else available
+    tied = tied_names(model)
+    stacks = {name: layout for name, layout in find_stacks(model).items() if name in available}
+    vocabulary = vocabulary_layers(model)
+    decisions = {
+        group: _decide_for_layers(model, config, group, available, vocabulary) for group in tied_groups(model, tied)
+    }
+    for name, layout in stacks.items():
+        decisions[(name,)] = _decide_for_stack(model, config, name, layout, is_shared=len(tied[name]) > 1)
+
+    schemes = {group: decision for group, decision in decisions.items() if isinstance(decision, Scheme)}
+    left_dense = {group: decision for group, decision in decisions.items() if isinstance(decision, str)}
+    has_input_scale = method_traits(config.method).has_input_scale
+    blanks = {}
+    for group, scheme in schemes.items():
+        name = group[0]
+        shape = stacks[name].packed_shape if name in stacks else matrix_shape(model.get_submodule(name))
+        blanks[group] = blank_weight(*shape, scheme, has_input_scale)
+    return Plan(schemes, blanks, left_dense, _other_matrices(model), stacks)
+
+
+def tied_groups(model: nn.Module, tied: Mapping[str, list[str]]) -> list[TiedGroup]:
+    """All linear layers and embeddings, grouped by the weight that they share. `tied` is from `tied_names`."""
+    groups: dict[TiedGroup, None] = {}
     for name, module in model.named_modules():
         if isinstance(module, DENSE_KINDS):
-            names = [each.rpartition(".")[0] for each in tied.get(f"{name}.weight", [f"{name}.weight"])]
-            sites[tuple(sorted(names, key=lambda each: not isinstance(model.get_submodule(each), nn.Embedding)))] = None
-    return list(sites)
+            layers = [weight.rpartition(".")[0] for weight in tied.get(f"{name}.weight", [f"{name}.weight"])]
+            layers.sort(key=lambda layer: not isinstance(model.get_submodule(layer), nn.Embedding))
+            groups[tuple(layers)] = None
+    return list(groups)
 
 
-def plan(
-    model: Any, config: QuantConfig, sites: list[TiedGroup], loaded: Collection[str]
-) -> dict[TiedGroup, Scheme | str]:
-    """Each site's scheme, or the reason that it stays dense. `loaded` names the checkpoint's tensors."""
-    vocabulary, keep_fp32 = vocabulary_layers(model), fp32_patterns(model)
-
-    def decide(site: TiedGroup) -> Scheme | str:
-        modules = [model.get_submodule(name) for name in site]
-        is_vocabulary = any(module in vocabulary for module in modules)
-        if reason := _excluded(site, config, keep_fp32):
-            return reason
-        if not all(map(can_pack, modules)) or len({matrix_shape(module) for module in modules}) > 1:
-            return "its weight is not a plain matrix of its own"
-        if is_vocabulary and not config.embedding_bits:
-            return "embedding or head; set embedding_bits"
-        if not any(f"{name}.weight" in loaded for name in site):
-            return "not in the checkpoint"
-        out_features, in_features = matrix_shape(modules[0])
-        if not is_vocabulary and isinstance(modules[0], nn.Embedding):
-            return "a table other than the token embeddings"
-        if not is_vocabulary and in_task_head(model, site[0]):
-            return "task head"
-        if is_router(model, site[0], out_features, in_features):
-            return "router"
-        if min(out_features, in_features) < _NARROWEST:
-            return "too narrow to gain"
-        return scheme_for(config, site, is_vocabulary).fitted(in_features)
-
-    return {site: decide(site) for site in sites}
-
-
-def plan_stacks(
-    model: Any, config: QuantConfig, stacks: Mapping[str, StackLayout], tied: Mapping[str, list[str]]
-) -> dict[TiedGroup, Scheme | str]:
-    """The same for stacks of experts, each under the name of its parameter."""
-    keep_fp32 = fp32_patterns(model)
-
-    def decide(name: str, layout: StackLayout) -> Scheme | str:
-        if reason := _excluded((name,), config, keep_fp32):
-            return reason
-        if len(tied[name]) > 1:
-            return "experts that several blocks share"
-        if min(layout.rows, layout.in_features) < _NARROWEST:
-            return "too narrow to gain"
-        return scheme_for(config, (name,), False).fitted(layout.in_features)
-
-    return {(name,): decide(name, layout) for name, layout in stacks.items()}
+def _decide_for_layers(
+    model: PreTrainedModel,
+    config: QuantConfig,
+    group: TiedGroup,
+    available: Collection[str],
+    vocabulary: set[nn.Module],
+) -> Scheme | str:
+    """The group's scheme, or the reason that it stays dense."""
+    modules = [model.get_submodule(name) for name in group]
+    is_vocabulary = any(module in vocabulary for module in modules)
+    if reason := _reason_to_exclude(model, config, group):
+        return reason
+    if not all(map(can_pack, modules)) or len({matrix_shape(module) for module in modules}) > 1:
+        return "its weight is not a plain matrix of its own"
+    if is_vocabulary and not config.embedding_bits:
+        return "embedding or head; set embedding_bits"
+    if not any(f"{name}.weight" in available for name in group):
+        return "not in the checkpoint"
+    out_features, in_features = matrix_shape(modules[0])
+    if not is_vocabulary and isinstance(modules[0], nn.Embedding):
+        return "a table other than the token embeddings"
+    if not is_vocabulary and in_task_head(model, group[0]):
+        return "task head"
+    if is_router(model, group[0], out_features, in_features):
+        return "router"
+    if min(out_features, in_features) < _NARROWEST:
+        return "too narrow to gain"
+    return scheme_for(config, group, is_embedding=is_vocabulary).fitted(in_features)
 
 
-def _excluded(site: TiedGroup, config: QuantConfig, keep_fp32: Collection[str]) -> str | None:
-    if any(matches(name, pattern) for name in site for pattern in config.skip):
+def _decide_for_stack(
+    model: PreTrainedModel, config: QuantConfig, name: str, layout: StackLayout, is_shared: bool
+) -> Scheme | str:
+    """The scheme of a stack of experts, or the reason that it stays dense."""
+    if reason := _reason_to_exclude(model, config, (name,)):
+        return reason
+    if is_shared:
+        return "experts that several blocks share"
+    if min(layout.rows, layout.in_features) < _NARROWEST:
+        return "too narrow to gain"
+    return scheme_for(config, (name,), is_embedding=False).fitted(layout.in_features)
+
+
+def _reason_to_exclude(model: PreTrainedModel, config: QuantConfig, group: TiedGroup) -> str | None:
+    if any(matches(name, pattern) for name in group for pattern in config.skip):
         return "named in skip"
-    if any(matches(name, pattern) for name in site for pattern in keep_fp32):
+    if any(matches(name, pattern) for name in group for pattern in fp32_patterns(model)):
         return "the model keeps it in fp32"
     return None
 
 
-def other_matrices(model: nn.Module) -> dict[str, str]:
-    """What each matrix that belongs to no linear layer or embedding is, by the name of its parameter."""
-    reasons = {}
+def _other_matrices(model: nn.Module) -> dict[str, str]:
+    kinds = {}
     for holder, module in model.named_modules():
-        for name, parameter in () if isinstance(module, DENSE_KINDS) else module.named_parameters(holder, False):
+        if isinstance(module, DENSE_KINDS):
+            continue
+        for name, parameter in module.named_parameters(holder, recurse=False):
             if isinstance(module, nn.modules.conv._ConvNd):
-                reasons[name] = "convolution"
+                kinds[name] = "convolution"
             elif parameter.dim() == 2 and is_router(model, holder, *parameter.shape):
-                reasons[name] = "router"
-    return reasons
+                kinds[name] = "router"
+    return kinds
 
 
-def check_plan(model: nn.Module, config: QuantConfig, decisions: Mapping[TiedGroup, Scheme | str]) -> None:
+def check_plan(model: PreTrainedModel, config: QuantConfig, plan: Plan) -> None:
     """Refuses options that would do nothing, as they are nearly always mistakes."""
     if config.skip == EVERYTHING:
         return
-    by_name = dict(model.named_modules(remove_duplicate=False))
-    modules = [*by_name, *(name for site in decisions for name in site)]
-    packed = [name for site, decision in decisions.items() if isinstance(decision, Scheme) for name in site]
-    for pattern in _unmatched(config.skip, modules):
-        raise ValueError(f"skip has {pattern!r}, which matches no module of this model.{_nearest(pattern, modules)}")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    known = [*modules, *plan.stacks]
+    packed = [name for group in plan.schemes for name in group]
+    if pattern := _first_unmatched(config.skip, known):
+        raise ValueError(f"skip has {pattern!r}, which matches no module of this model.{_suggest(pattern, known)}")
     if not packed:
-        reasons = "; ".join(sorted(set(map(str, decisions.values())))) or "it has no Linear or Conv1D layer"
+        reasons = "; ".join(sorted(set(plan.left_dense.values()))) or "it has no Linear or Conv1D layer"
         raise ValueError(f"This model has nothing to quantize ({reasons}). Change skip, or load it unquantized.")
-    for pattern in _unmatched(config.overrides or (), packed):
-        why = next(
-            (f" It is left dense: {d}." for s, d in decisions.items() if any(matches(n, pattern) for n in s)), ""
-        )
-        raise ValueError(
-            f"overrides has {pattern!r}, which matches no quantized layer.{why or _nearest(pattern, packed)}"
-        )
-    if config.embedding_bits and not vocabulary_layers(model) & set(map(by_name.get, packed)):
+    if pattern := _first_unmatched(config.overrides or (), packed):
+        dense = [reason for group, reason in plan.left_dense.items() if any(matches(name, pattern) for name in group)]
+        hint = f" It is left dense: {dense[0]}." if dense else _suggest(pattern, packed)
+        raise ValueError(f"overrides has {pattern!r}, which matches no quantized layer.{hint}")
+    if config.embedding_bits and not vocabulary_layers(model) & set(map(modules.get, packed)):
         raise ValueError("embedding_bits is set, but this model has no embedding or head to quantize. Leave it out.")
 
 
-def _unmatched(patterns: Collection[str], names: list[str]) -> Iterator[str]:
-    return (pattern for pattern in patterns if not any(matches(name, pattern) for name in names))
+def _first_unmatched(patterns: Collection[str], names: list[str]) -> str | None:
+    return next((pattern for pattern in patterns if not any(matches(name, pattern) for name in names)), None)
 
 
-def _nearest(pattern: str, names: list[str]) -> str:
+def _suggest(pattern: str, names: list[str]) -> str:
+    """Suggests the whole name, or the part of one, that is nearest to a pattern."""
     return suggestion(pattern, {*names, *(part for name in names for part in name.split("."))})

@@ -1,87 +1,116 @@
-"""The `HfQuantizer`: it only wires transformers' hooks to the rest of the package.
+"""The `HfQuantizer`. It only connects transformers' hooks to the rest of the package.
 
 Hooks take `*args, **kwargs`, since their signatures change between releases.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from .. import fusion
-from ..compat import loader
+from ..compat import loader, patches
+from ..compat.call import current_request
+from ..compat.ties import restore_dense_ties
 from ..config import QuantConfig, as_saved, needs_data, resolve_defaults
 from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
 from ..tensor.weight import TENSOR_NAMES
-from . import distributed, instructions, parallel, peft, registration, remote_code
+from . import instructions, parallel, peft, registration, remote_code, side_files
 from .checks import check_limits
-from .loading import Loading
-from .placement import place
+from .loading import Loading, StreamingLoading, start_loading
+from .placement import DeviceMap, check_can_place, place
 from .spill import spilled_state_dict
 
 
 class Quantizer(HfQuantizer):
     quantization_config: QuantConfig
-    requires_calibration = False
+    requires_calibration = False  # True would forbid quantizing on load
     requires_parameters_quantization = True
 
-    def __init__(self, quantization_config: QuantConfig, **kwargs: Any) -> None:
-        super().__init__(resolve_defaults(quantization_config, kwargs.get("pre_quantized", True)), **kwargs)
+    _loading: Loading  # exists only while the model loads, as it refers to the model
+
+    def __init__(self, quantization_config: QuantConfig, **kwargs: object) -> None:
+        super().__init__(resolve_defaults(quantization_config, bool(kwargs.get("pre_quantized", True))), **kwargs)
         self.reasons: dict[str, str] = {}  # why a layer is dense, or was not fully calibrated
-        self._write_counts: dict[str, int] = {}
-        self._loading: Any = None
-        self._device_map: Any = None
+        self.write_counts_at_load: dict[str, int] = {}  # see `remote_code.write_counts`
+        self.source_options: dict[str, str | bool] = {}  # for finding the tokenizer and other files later
+        self._deferred_device_map: DeviceMap | None = None
 
-    # Before the model is built. Which of these two hooks runs depends on the release.
+    # Before the model is built.
 
-    def update_attn_implementation(self, config: Any, *args: Any, **kwargs: Any) -> Any:
+    def update_attn_implementation(self, config: PretrainedConfig, *args: object, **kwargs: object) -> PretrainedConfig:
+        """This hook is used only because it is the last to see the config before the model is built."""
         check_limits(config)
         registration.remove_notice(config)
         return config
 
-    update_tp_plan = update_attn_implementation
+    update_tp_plan = update_attn_implementation  # earlier releases call this hook in its place
 
-    def update_device_map(self, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        """Calibration wants the dense model on the CPU, where it is only mapped. It is placed once it is packed,
-        and so is a model that is to be sharded."""
-        calibrates = not self.pre_quantized and needs_data(self.quantization_config)
-        if not calibrates and not distributed.is_requested():
+    def update_device_map(self, device_map: DeviceMap | None, *args: object, **kwargs: object) -> DeviceMap | None:
+        """Keeps the device map for later if the model has to be loaded on the CPU first."""
+        if not self._loads_on_the_cpu():
             return device_map
-        self._device_map = device_map
+        check_can_place(device_map)
+        self._deferred_device_map = device_map
         return None
+
+    def _loads_on_the_cpu(self) -> bool:
+        """Calibration wants the dense model there, where it is only mapped. A model is also packed there before it
+        is sharded."""
+        calibrates = not self.pre_quantized and needs_data(self.quantization_config)
+        return calibrates or current_request().is_distributed
 
     # Loading.
 
-    def _process_model_before_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        request = loader.current_request(kwargs.get("checkpoint_files"))
-        if request.is_distributed:
-            parallel.prepare(model)
-        self._loading = Loading(model, self.quantization_config, self.pre_quantized, request)
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, *args: object, checkpoint_files: Sequence[str] | None = None, **kwargs: object
+    ) -> None:
+        request = current_request(checkpoint_files)
+        parallel.prepare(model, request)
+        self._loading = start_loading(model, self.quantization_config, self.pre_quantized, request)
 
-    def param_needs_quantization(self, model: Any, param_name: str, *args: Any, **kwargs: Any) -> bool:
-        return self._loading is not None and param_name in self._loading.pending
+    @property
+    def _streaming(self) -> StreamingLoading | None:
+        """The load in progress, if it packs weights as they arrive."""
+        loading = vars(self).get("_loading")
+        return loading if isinstance(loading, StreamingLoading) else None
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor, *args: Any, **kwargs: Any) -> float:
-        if not self.param_needs_quantization(model, param_name):
+    def param_needs_quantization(self, model: nn.Module, param_name: str, *args: object, **kwargs: object) -> bool:
+        return self._streaming is not None and param_name in self._streaming.pending
+
+    def param_element_size(
+        self, model: nn.Module, param_name: str, param: Tensor, *args: object, **kwargs: object
+    ) -> float:
+        """The bytes that one value will take, for `device_map="auto"`."""
+        if self._streaming is None or param_name not in self._streaming.pending:
             return param.element_size()
-        scheme = self._loading.pending[param_name]
-        return scheme.bits / 8 + 3 / scheme.group_size
+        scheme = self._streaming.pending[param_name]
+        return scheme.bits / 8 + 3 / scheme.group_size  # a group has a scale of two bytes, and a zero point of one
 
-    def get_quantize_ops(self, *args: Any, **kwargs: Any) -> loader.QuantizeOp:
-        return loader.QuantizeOp(self._loading.quantize, self._loading.names_of)
+    def get_quantize_ops(self, *args: object, **kwargs: object) -> loader.QuantizeOp | None:
+        if self._streaming is None:
+            return None
+        return loader.QuantizeOp(self._streaming.quantize, self._streaming.all_names)
 
-    def _process_model_after_weight_loading(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        loading, self._loading = self._loading, None
-        loader.after_loading(model, loading.dtype)
+    def _process_model_after_weight_loading(
+        self, model: PreTrainedModel, *args: object, **kwargs: object
+    ) -> PreTrainedModel:
+        loading = self._loading
+        del self._loading
+        request = loading.request
+        loader.finish_on_version_4(model, loading.dtype)
         loading.finish()
         self.reasons = loading.reasons
-        self._write_counts = loading.write_counts
-        if loading.request.is_distributed:
-            parallel.distribute(model, self._device_map)
-        elif self._device_map is not None:
-            place(model, self._device_map, loading.request.max_memory, loading.request.offload_folder)
+        self.write_counts_at_load = loading.write_counts
+        self.source_options = side_files.source_options(request)
+        if (device_map := self._deferred_device_map) is not None:
+            if request.is_distributed:
+                parallel.distribute(model, device_map)
+            else:
+                place(model, device_map, request)
         if self.quantization_config.scale_only:
             self.remove_quantization_config(model)
             return model
@@ -89,53 +118,69 @@ class Quantizer(HfQuantizer):
         registration.add_notice(model.config)
         instructions.attach(model)
         peft.attach(model)
-        if self.quantization_config.fuse and not loading.request.is_distributed:
+        if self.quantization_config.fuse and not request.is_distributed:
             fusion.fuse(model)
         return model
 
     # Loading, on transformers 4 only.
 
-    def create_quantized_param(self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **kw: Any) -> None:
-        tensors = self._loading.quantize(name, value.to(device))
+    def create_quantized_param(
+        self, model: PreTrainedModel, value: Tensor, name: str, device: str | int, *args: object, **kwargs: object
+    ) -> None:
+        assert self._streaming is not None  # or `param_needs_quantization` would have been False
+        tensors = self._streaming.quantize(name, value.to(device))
         layer = next(iter(tensors)).rpartition(".")[0]
-        model.get_submodule(layer).hold({k.rpartition(".")[2]: v for k, v in tensors.items()})
+        model.get_submodule(layer).hold({key.rpartition(".")[2]: tensor for key, tensor in tensors.items()})
 
-    def update_expected_keys(self, model: Any, expected_keys: list[str], *args: Any, **kwargs: Any) -> list[str]:
+    def update_expected_keys(
+        self, model: PreTrainedModel, expected_keys: list[str], *args: object, **kwargs: object
+    ) -> list[str]:
+        """This hook is used only because it runs just before the tensors are read."""
         if self.pre_quantized:
             loader.keep_stored_dtypes(model)
         return expected_keys
 
-    def update_missing_keys(self, model: Any, missing_keys: list[str], *args: Any, **kwargs: Any) -> list[str]:
+    def update_missing_keys(
+        self, model: nn.Module, missing_keys: list[str], *args: object, **kwargs: object
+    ) -> list[str]:
         return [name for name in missing_keys if name not in self._loading.alias_tensors]
 
     # Using the model.
 
-    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, Tensor], Any]:
-        """The state dict, with each packed weight once and its descriptor beside it."""
-        tensors, saved = spilled_state_dict(model), set()
-        layers = [pair for pair in model.named_modules(remove_duplicate=False) if isinstance(pair[1], QuantLayer)]
-        if any(layer.quant.gain != 1 for _, layer in layers):
-            remote_code.check_no_dense_rescale(model, self._write_counts)
-        for name, layer in sorted(layers, key=lambda pair: not isinstance(pair[1], torch.nn.Embedding)):
-            if id(layer.quant) in saved:
-                for each in TENSOR_NAMES:
-                    tensors.pop(f"{name}.{each}", None)
+    def get_state_dict_and_metadata(
+        self, model: PreTrainedModel, *args: object, **kwargs: object
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The state dict to save, with each packed weight once and its descriptor beside it."""
+        patches.require("save_conversions")
+        tensors = spilled_state_dict(model)
+        modules = model.named_modules(remove_duplicate=False)
+        layers = {name: module for name, module in modules if isinstance(module, QuantLayer)}
+        if any(layer.quant.gain != 1 for layer in layers.values()):
+            remote_code.check_no_dense_rescale(model, self.write_counts_at_load)
+        saved = set()
+        # Embeddings come first, so that a tied weight is saved under the embedding's name.
+        for name in sorted(layers, key=lambda name: not isinstance(layers[name], nn.Embedding)):
+            if id(layers[name].quant) in saved:
+                for leaf in TENSOR_NAMES:
+                    tensors.pop(f"{name}.{leaf}", None)
             else:
-                saved.add(id(layer.quant))
-                tensors[f"{name}.weight"] = layer.descriptor()
+                saved.add(id(layers[name].quant))
+                tensors[f"{name}.weight"] = layers[name].descriptor()
         return tensors, {}
 
-    def dequantize(self, model: Any, dtype: torch.dtype | None = None, *args: Any, **kwargs: Any) -> Any:
+    def dequantize(
+        self, model: PreTrainedModel, dtype: torch.dtype | None = None, *args: object, **kwargs: object
+    ) -> PreTrainedModel:
         dequantize_layers(model, dtype)
         fusion.unfuse(model)
-        loader.restore_dense_ties(model)
+        restore_dense_ties(model)
         self.remove_quantization_config(model)
         registration.remove_notice(model.config)
         instructions.detach(model)
         peft.detach(model)
         return model if dtype is None else model.to(dtype)
 
-    def is_serializable(self, safe_serialization: bool | None = True, *args: Any, **kwargs: Any) -> bool:
+    def is_serializable(self, safe_serialization: bool | None = True, *args: object, **kwargs: object) -> bool:
         if safe_serialization is False:
             raise ValueError("A quantized model is saved as safetensors only. Leave out safe_serialization=False.")
         return True
@@ -147,8 +192,3 @@ class Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-registration.register(Quantizer)
-distributed.register()
-peft.register()

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -51,7 +50,6 @@ class Reading:
         format = FORMATS[foreign.format]
         assert format.layout and format.importer
         self.model, self.foreign, self.layout, self.importer = model, foreign, format.layout, format.importer
-        self.format = SimpleNamespace(TENSORS=self.importer.tensors)
         self.weights: dict[str, QuantWeight] = {}
         self.layouts: dict[str, StackLayout] = {}
         self.used: set[str] = set()

@@ -1,50 +1,66 @@
-"""Finds the files of another library's checkpoint that transformers does not look for."""
+"""Finds the files beside a model that transformers does not look for."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from huggingface_hub import list_repo_files
 from transformers.utils import cached_file
 
-from ..compat.call import current_call
-from ..formats.foreign import SIDE_FILES, Foreign, Settings, read_settings
+from ..compat.call import Request
+from ..formats.foreign import SIDE_FILES
+from ..formats.settings import Foreign, Settings, read_settings
 
-_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 _INDEX = ".safetensors.index.json"
+_QUIETLY = {f"_raise_exceptions_for_{fault}": False for fault in ("missing_entries", "connection_errors", "gated_repo")}
 
 
-def find(source: Any, name: str, **options: Any) -> Path | None:
-    """A file of a folder or a Hub repository, if it has one."""
-    quiet = dict.fromkeys(
-        (f"_raise_exceptions_for_{fault}" for fault in ("missing_entries", "connection_errors", "gated_repo")), False
-    )
-    path = cached_file(str(source), name, **options, **quiet)
+def find(source: str | os.PathLike[str], name: str, **hub_options: object) -> Path | None:
+    """The file called `name` in a folder or a Hub repository, if it has one."""
+    path = cached_file(str(source), name, **hub_options, **_QUIETLY)
     return None if path is None else Path(path)
 
 
-def _beside_model(call: Mapping[str, Any], name: str) -> Path | None:
-    source = call.get("pretrained_model_name_or_path")
-    if source is None or os.path.isfile(source):
+def _find_beside_model(request: Request, name: str) -> Path | None:
+    if request.source is None or os.path.isfile(request.source):
         return None
-    return find(source, name, **{option: call[option] for option in _OPTIONS if call.get(option)})
+    options = {option: value for option, value in request.hub_options.items() if option != "trust_remote_code"}
+    return find(request.source, name, **options)
 
 
-def source_options() -> dict[str, Any]:
-    """What finds the model's other files later. The token is left out, as the model keeps these."""
-    call = current_call()
-    paths = {option: str(call[option]) for option in ("revision", "cache_dir", "subfolder") if call.get(option)}
-    return {**paths, **{flag: True for flag in ("local_files_only", "trust_remote_code") if call.get(flag) is True}}
+def source_options(request: Request) -> dict[str, str | bool]:
+    """The options that will find the model's other files later. The model keeps them, so the token is left out."""
+    given = request.hub_options
+    paths = {option: str(given[option]) for option in ("revision", "cache_dir", "subfolder") if option in given}
+    flags = {flag: True for flag in ("local_files_only", "trust_remote_code") if given.get(flag) is True}
+    return {**paths, **flags}
 
 
-def side_settings() -> Settings | None:
-    call = current_call()
-    path = next(filter(None, (_beside_model(call, name) for name in SIDE_FILES)), None)
-    return None if path is None else read_settings(path)
+def side_settings(request: Request) -> Settings | None:
+    """The settings that another library has saved in a file of its own, beside config.json."""
+    for name in SIDE_FILES:
+        if path := _find_beside_model(request, name):
+            return read_settings(path)
+    return None
 
 
-def _weights_among(names: list[str], foreign: Foreign) -> str | None:
+def other_weights(request: Request, foreign: Foreign) -> Path | None:
+    """The weights file, or the index of several, of a checkpoint that does not use transformers' file names."""
+    config = _find_beside_model(request, "config.json")
+    if config is None or request.source is None:
+        return None
+    name = _choose_weights_file(os.listdir(config.parent), foreign)
+    options = request.hub_options
+    if name is None and not os.path.isdir(request.source) and not options.get("local_files_only"):
+        listed = list_repo_files(request.source, revision=options.get("revision"), token=options.get("token"))
+        folder = PurePosixPath(options.get("subfolder", ""))
+        name = _choose_weights_file(
+            [path.name for path in map(PurePosixPath, listed) if path.parent == folder], foreign
+        )
+    return None if name is None else _find_beside_model(request, name)
+
+
+def _choose_weights_file(names: list[str], foreign: Foreign) -> str | None:
+    """Prefers the name that the settings give, then AutoGPTQ's default name, and then the only candidate."""
     stems = (foreign.weights_name, f"gptq_model-{foreign.bits}bit-{foreign.group_size}g")
     expected = [f"{stem}{ending}" for ending in (_INDEX, ".safetensors", ".bin") for stem in stems if stem]
     if name := next((name for name in expected if name in names), None):
@@ -57,17 +73,3 @@ def _weights_among(names: list[str], foreign: Foreign) -> str | None:
             'Name the right one as "transformers_weights" in config.json.'
         )
     return choices[0] if choices else None
-
-
-def other_weights(foreign: Foreign) -> Path | None:
-    """The weights file, or the index of several, of a checkpoint that does not use transformers' names."""
-    call = current_call()
-    if (config := _beside_model(call, "config.json")) is None:
-        return None
-    source = str(call["pretrained_model_name_or_path"])
-    name = _weights_among(os.listdir(config.parent), foreign)
-    if name is None and not os.path.isdir(source) and not call.get("local_files_only"):
-        paths = map(PurePosixPath, list_repo_files(source, revision=call.get("revision"), token=call.get("token")))
-        folder = PurePosixPath(call.get("subfolder") or "")
-        name = _weights_among([path.name for path in paths if path.parent == folder], foreign)
-    return None if name is None else _beside_model(call, name)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from hf_quant_plugin import QuantConfig, report
-from hf_quant_plugin.integration.peft import BASE_KEY
+from hf_quant_plugin.integration.peft.base_record import BASE_KEY
 from hf_quant_plugin.nn.experts import stack_views
 from hf_quant_plugin.nn.layer import QuantLayer
 

@@ -1,0 +1,362 @@
+"""The one table of the changes that this package makes to other libraries, and of the private parts that it reads.
+
+Each row names its target. A target that a later release has renamed turns off that one feature, with a message.
+To add a patch, add its row here and in docs/patches.md, and reach the target through `wrap`, `check` or `require`.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import wraps
+from pkgutil import resolve_name
+from types import CodeType
+
+import transformers
+
+from ..log import warn_once
+
+
+class Scope(Enum):
+    """How far a change reaches."""
+
+    PROCESS = "process"  # made once, on import; calls that do not involve this package pass through
+    MODEL = "model"  # made on one model that this package has loaded
+    READ = "read"  # nothing is changed, but something private is read
+
+
+@dataclass(frozen=True)
+class Patch:
+    target: str  # "module:Class.member", as `pkgutil.resolve_name` takes it
+    scope: Scope
+    reason: str
+    without_it: str  # what the user loses if the target is gone; it completes the words "..., so"
+    names: tuple[str, ...] = ()  # variables, attributes or strings that the target's code must still use
+    only_on: int | None = None  # 4 for transformers 4 alone, or 5 for that release and later ones
+
+    @property
+    def applies(self) -> bool:
+        """Whether the installed transformers should have the target. A test for the feature could not tell a
+        target that is gone from one that this release never had."""
+        major = int(transformers.__version__.partition(".")[0])
+        return self.only_on in (None, min(major, 5))
+
+
+_AUTO = "transformers.quantizers.auto"
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+_TUNER = "peft.tuners.tuners_utils:BaseTuner"
+_NO_LOADING = "no model can be loaded with this package"
+_UNREPORTED_MERGE = "it rounds to nearest, which loses most of a small adapter, and does not report the error"
+
+PATCHES = {
+    # transformers, on import.
+    "register_config": Patch(
+        f"{_AUTO}:register_quantization_config",
+        Scope.PROCESS,
+        "A public hook. It registers `QuantConfig`.",
+        _NO_LOADING,
+    ),
+    "register_quantizer": Patch(
+        f"{_AUTO}:register_quantizer",
+        Scope.PROCESS,
+        "A public hook. It registers the quantizer.",
+        _NO_LOADING,
+    ),
+    "register_experts": Patch(
+        "transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS.register",
+        Scope.PROCESS,
+        "A public hook. It registers the function that runs packed experts.",
+        "packed experts run the model's usual code, which is slower",
+        only_on=5,
+    ),
+    "merge_configs": Patch(
+        f"{_AUTO}:AutoHfQuantizer.merge_quantization_configs",
+        Scope.PROCESS,
+        "transformers ignores a config that is passed beside a checkpoint's own.",
+        "a QuantConfig has no effect on a checkpoint that is already quantized",
+    ),
+    "choose_quantizer": Patch(
+        f"{_AUTO}:AutoHfQuantizer.from_config",
+        Scope.PROCESS,
+        "Gives another library's checkpoint to the importer, if a `QuantConfig` was passed.",
+        "other libraries' checkpoints cannot be opened",
+    ),
+    "find_weights": Patch(
+        "transformers.modeling_utils:_get_resolved_checkpoint_files",
+        Scope.PROCESS,
+        "Some libraries give the weights file a name that transformers does not look for.",
+        "another library's checkpoint opens only if its weights file has the usual name",
+    ),
+    "defer_sharding": Patch(
+        f"{_MODEL}.maybe_distribute_model",
+        Scope.PROCESS,
+        "transformers shards the empty model, but a method needs each matrix whole.",
+        "a quantized model cannot be sharded as it loads",
+        only_on=5,
+    ),
+    # transformers, on one model.
+    "load_arguments": Patch(
+        f"{_MODEL}.from_pretrained",
+        Scope.READ,
+        "No hook gives a quantizer the call's arguments, so they are read from its stack frame.",
+        "the arguments of from_pretrained are unknown to this package. It fetches no file itself, ignores revision and "
+        "key_mapping, and refuses a load that needs max_memory, offload_folder or another library's settings",
+        names=(
+            *("hf_quantizer", "pretrained_model_name_or_path", "checkpoint_files", "state_dict", "key_mapping"),
+            *("ignore_mismatched_sizes", "device_mesh", "max_memory", "offload_folder", "variant"),
+            *("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code"),
+        ),
+    ),
+    "save_folder": Patch(
+        f"{_MODEL}.save_pretrained",
+        Scope.READ,
+        "A large save puts its temporary file in the output folder, which is read from the stack frame.",
+        "saving needs memory for a second copy of the packed weights",
+        names=("hf_quantizer", "save_directory"),
+    ),
+    "key_renaming": Patch(
+        f"{_MODEL}._get_key_renaming_mapping",
+        Scope.READ,
+        "Gives the model's name for each tensor of a checkpoint, so that the files can be checked first.",
+        _NO_LOADING,
+        only_on=4,
+    ),
+    "stored_dtypes": Patch(
+        "transformers.modeling_utils:_infer_parameter_dtype",
+        Scope.MODEL,
+        "The loader would cast the stored scales to the model's dtype.",
+        "a quantized checkpoint cannot be loaded",
+        names=("_pre_quantization_dtype",),
+        only_on=4,
+    ),
+    "tied_weights": Patch(
+        _MODEL,
+        Scope.MODEL,
+        "transformers ties by name, and a packed layer has no tensor called `weight`.",
+        "a tied embedding cannot be packed",
+        names=("all_tied_weights_keys",),
+        only_on=5,
+    ),
+    "load_report": Patch(
+        _MODEL,
+        Scope.MODEL,
+        "Keeps the tensors that this package has read itself out of the load report.",
+        "the load report lists the descriptors of packed layers as unexpected",
+        names=("_keys_to_ignore_on_load_unexpected",),
+    ),
+    "save_conversions": Patch(
+        "transformers.core_model_loading:revert_weight_conversion",
+        Scope.MODEL,
+        "Saving undoes the loader's merges and renamings, and some of them would break up a packed layer.",
+        "a quantized model cannot be saved or exported",
+        names=("_weight_conversions",),
+        only_on=5,
+    ),
+    "experts_config": Patch(
+        "transformers.integrations.moe:use_experts_implementation",
+        Scope.MODEL,
+        "A module with packed experts gets a view of the config that names the registered function.",
+        "packed experts run the model's usual code, which is slower",
+        names=("_experts_implementation",),
+        only_on=5,
+    ),
+    "import_notice": Patch(
+        f"{_MODEL}.get_correct_experts_implementation",
+        Scope.MODEL,
+        "A saved config has a value that this method refuses and quotes, which says to import the package.",
+        "loading a saved model without this package fails with an error that does not name it",
+        only_on=5,
+    ),
+    "upload": Patch(
+        f"{_MODEL}._upload_modified_files",
+        Scope.MODEL,
+        "Adds loading instructions to the model card on a push.",
+        "a pushed model's card has no loading instructions",
+    ),
+    "gather_for_save": Patch(
+        f"{_MODEL}.gather_sharded_state_dict_for_save",
+        Scope.MODEL,
+        "Under FSDP2 it would take the state dict afresh, and lose the layers' descriptors.",
+        "a quantized model cannot be loaded with fsdp_size",
+        only_on=5,
+    ),
+    "local_shards": Patch(
+        "transformers.distributed.tensor_parallel:ColwiseParallel",
+        Scope.MODEL,
+        "This flag has a tensor-parallel layer called with plain tensors, which the kernels need.",
+        "a quantized model cannot be loaded with tp_size",
+        names=("_hf_quantized_needs_local_tp",),
+        only_on=5,
+    ),
+    "rotary_update": Patch(
+        "transformers.modeling_rope_utils:dynamic_rope_update",
+        Scope.MODEL,
+        "It branches on the positions, so a rotary module's `forward` is replaced while ONNX is traced.",
+        "a model whose rotary frequencies follow the positions cannot be exported to ONNX",
+    ),
+    # PEFT, which has no hook for another quantizer.
+    "peft_weight": Patch(
+        "peft.tuners.tuners_utils:BaseTunerLayer.weight",
+        Scope.PROCESS,
+        "It would give the model's code the packed words, as it does for any layer with a `qweight`.",
+        "a model whose code reads the weight of an adapted layer may fail",
+    ),
+    "peft_dense_copy": Patch(
+        "peft.utils:ModulesToSaveWrapper.update",
+        Scope.PROCESS,
+        "The trained copy of a packed module has to be dense.",
+        "modules_to_save cannot train a packed module",
+        names=("modules_to_save",),
+    ),
+    "peft_dora": Patch(
+        "peft.tuners.lora.dora:DoraLinearLayer.forward",
+        Scope.PROCESS,
+        "With dropout, the backward pass would keep a dense copy of each weight.",
+        "DoRA with dropout needs as much memory as on a dense model",
+        names=("base_layer", "base_result"),
+    ),
+    "peft_inject": Patch(
+        f"{_TUNER}.inject_adapter",
+        Scope.PROCESS,
+        "Compares an adapter's recorded base with the new one, and refuses packed experts as targets.",
+        "adapters are neither checked against their base nor saved with its settings",
+    ),
+    "peft_add_prompt": Patch(
+        "peft:PeftModel.add_adapter",
+        Scope.PROCESS,
+        "Does that comparison for prompt learning, which injects nothing.",
+        "learned prompts are neither checked against their base nor saved with its settings",
+    ),
+    "peft_prompt_embeddings": Patch(
+        "peft:PeftModel._setup_prompt_encoder",
+        Scope.PROCESS,
+        "It finds the embeddings by the shape of a parameter, which a packed table does not have.",
+        "prompt learning cannot go with embedding_bits",
+    ),
+    "peft_save_config": Patch(
+        "peft.config:PeftConfigMixin.save_pretrained",
+        Scope.PROCESS,
+        "Records the settings of a base that was quantized on load.",
+        "adapters are saved without their base's settings",
+        names=("CONFIG_NAME",),
+    ),
+    "peft_read_config": Patch(
+        "peft.config:PeftConfigMixin.from_peft_type",
+        Scope.PROCESS,
+        "Reads that record, which PEFT would drop.",
+        "a saved adapter is not checked against its base",
+    ),
+    "peft_merge_and_unload": Patch(
+        f"{_TUNER}.merge_and_unload",
+        Scope.PROCESS,
+        "Rounds the merged weights without bias, and reports the error.",
+        _UNREPORTED_MERGE,
+    ),
+    "peft_merge": Patch(
+        f"{_TUNER}.merge_adapter",
+        Scope.PROCESS,
+        "Rounds the merged weights without bias, and reports the error.",
+        _UNREPORTED_MERGE,
+    ),
+    "peft_unmerge": Patch(
+        f"{_TUNER}.unmerge_adapter",
+        Scope.PROCESS,
+        "Rounds the restored weights without bias, and reports the error.",
+        _UNREPORTED_MERGE,
+    ),
+    "peft_kbit": Patch(
+        "peft:prepare_model_for_kbit_training",
+        Scope.MODEL,
+        "It knows quantizers from a fixed list, and this flag is the one way onto it.",
+        "prepare_model_for_kbit_training casts dense parameters to fp32, and leaves gradient checkpointing off",
+        names=("hqq_quantized",),
+    ),
+}
+
+
+def is_present(key: str) -> bool:
+    """Whether the target of a row exists, and its code still uses the names that the row lists."""
+    patch = PATCHES[key]
+    try:
+        target = resolve_name(patch.target)
+    except (ImportError, AttributeError):
+        return False
+    used = _names_used(target)
+    missing = set(patch.names)
+    while missing and (names := next(used, None)) is not None:
+        missing -= names
+    return not missing
+
+
+def describe_loss(key: str) -> str:
+    """The message for a target that is gone: what was not found, what follows, and what to do."""
+    patch = PATCHES[key]
+    library = patch.target.partition(":")[0].partition(".")[0]
+    return (
+        f"{patch.target.replace(':', '.')} is missing or has changed in this release of {library}, so "
+        f"{patch.without_it}. Upgrade hf_quant_plugin, or install an earlier {library}."
+    )
+
+
+def check(key: str) -> bool:
+    """Whether a patch can be made. Warns once if its target should be there and is not."""
+    if not PATCHES[key].applies:
+        return False
+    if is_present(key):
+        return True
+    warn_once(describe_loss(key))
+    return False
+
+
+def require(key: str) -> None:
+    """Raises if the target is gone. This is for work that would give a wrong result without the patch."""
+    if PATCHES[key].applies and not is_present(key):
+        raise RuntimeError(describe_loss(key))
+
+
+def wrap(key: str, wrapper: Callable[..., object]) -> None:
+    """Replaces a function, method or property with `wrapper(original, *args, **kwargs)`, for the whole process."""
+    if not check(key):
+        return
+    module, _, path = PATCHES[key].target.partition(":")
+    owner_path, _, name = path.rpartition(".")
+    owner = resolve_name(f"{module}:{owner_path}")
+    member = inspect.getattr_static(owner, name, None)
+    original = _function_of(member)
+    if not callable(original):
+        warn_once(describe_loss(key))
+        return
+
+    @wraps(original)
+    def replacement(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    if isinstance(member, property):
+        setattr(owner, name, member.getter(replacement))
+    elif isinstance(member, classmethod | staticmethod):
+        setattr(owner, name, type(member)(replacement))
+    else:
+        setattr(owner, name, replacement)
+
+
+def _function_of(member: object) -> object:
+    """The plain function behind a property, or behind any kind of method."""
+    return member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+
+
+def _names_used(target: object) -> Iterator[set[str]]:
+    """The names in the code of a function, or of each method of a class in turn."""
+    members = (
+        [each for base in target.__mro__ for each in vars(base).values()] if isinstance(target, type) else [target]
+    )
+    for function in map(_function_of, members):
+        if inspect.isfunction(function) and (code := getattr(inspect.unwrap(function), "__code__", None)):
+            yield from _names_in_code(code)
+
+
+def _names_in_code(code: CodeType) -> Iterator[set[str]]:
+    strings = (constant for constant in code.co_consts if isinstance(constant, str))
+    yield {*code.co_varnames, *code.co_cellvars, *code.co_names, *strings}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # a nested function
+            yield from _names_in_code(constant)

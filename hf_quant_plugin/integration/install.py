@@ -1,0 +1,17 @@
+"""Makes the changes that last for the whole process. `compat/patches.py` lists them."""
+
+from functools import cache
+
+from ..compat import experts
+from . import distributed, peft, registration, routing
+from .quantizer import Quantizer
+
+
+@cache
+def install() -> None:
+    """Called when the package is imported. A second call does nothing."""
+    registration.register(Quantizer)
+    routing.register()
+    distributed.register()
+    experts.register()
+    peft.register()

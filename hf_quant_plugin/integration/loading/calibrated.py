@@ -1,0 +1,34 @@
+"""Loads a dense checkpoint with a method that has to run the model."""
+
+from functools import partial
+
+import torch
+
+from ...calibration.run import Calibration
+from ...compat.ties import declare_ties
+from ...data.tokenizer import load_tokenizer
+from .base import Loading
+
+
+class CalibratedLoading(Loading):
+    """Lets the model load dense, mapped from its files, and packs it afterwards."""
+
+    def _prepare_model(self) -> None:
+        plan = self._plan_for_dense_checkpoint()
+        tokenizer = partial(load_tokenizer, self.config.tokenizer, self.model, **self.request.hub_options)
+        with torch.device("cpu"):  # transformers 5 calls this with the meta device as the default
+            self.calibration = Calibration(self.model, self.config, plan.schemes, plan.stacks, tokenizer)
+        self.groups = [group for group in plan.schemes if group[0] not in plan.stacks]
+
+    def _finish_packing(self) -> None:
+        self.calibration.run()
+        self.reasons |= self.calibration.notes
+        if self.config.scale_only:
+            return
+        ties = {}
+        for owner_name, *others in self.groups:
+            owner = self.model.get_submodule(owner_name)
+            for name in others:
+                if self.model.get_submodule(name).quant is owner.quant:
+                    ties |= {f"{name}.{leaf}": f"{owner_name}.{leaf}" for leaf in owner.stored().tensors()}
+        declare_ties(self.model, [name for group in self.groups for name in group], ties)

@@ -1,0 +1,108 @@
+"""Lets a `QuantConfig` apply to a checkpoint that is already quantized, whether by this package or another.
+
+transformers has no hook for that, so three of its functions are wrapped. Each wrapper takes the original function
+first, and passes on any call that does not involve a `QuantConfig`.
+"""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..compat import patches
+from ..compat.call import current_call, current_request, require_call
+from ..compat.loader import HAS_CONVERSIONS
+from ..config import QUANT_METHOD, QuantConfig, merge_configs
+from ..formats.foreign import FORMATS, understand
+from ..formats.native import read_index
+from . import side_files
+from .checks import already_quantized
+from .importing import ImportingQuantizer
+from .quantizer import Quantizer
+
+# An attribute of the passed config. It carries another library's settings from one wrapper to the next.
+_EMBEDDED = "_embedded"
+
+_AnyConfig = QuantizationConfigMixin | dict[str, Any] | None
+_FilesAndIndex = tuple[list[str] | None, dict[str, object] | None]
+
+
+def register() -> None:
+    patches.wrap("merge_configs", _merge_with_checkpoint)
+    patches.wrap("choose_quantizer", _choose_quantizer)
+    patches.wrap("find_weights", _find_weights)
+
+
+def _merge_with_checkpoint(
+    original: Callable[..., _AnyConfig],
+    cls: type,
+    quantization_config: _AnyConfig,
+    quantization_config_from_args: _AnyConfig,
+) -> _AnyConfig:
+    """Gives the config for a quantized checkpoint. The original would ignore the one that the user passed."""
+    saved, passed = quantization_config, quantization_config_from_args
+    if _quant_method(passed) != QUANT_METHOD:
+        return original(cls, saved, passed)
+    method = _quant_method(saved)
+    if method == QUANT_METHOD:
+        return merge_configs(_as_config(saved), _as_config(passed))
+    if saved is None or method not in FORMATS:
+        raise already_quantized(method or "another library")
+    patches.require("choose_quantizer")
+    merged = copy.copy(_as_config(passed))
+    vars(merged)[_EMBEDDED] = saved if isinstance(saved, dict) else saved.to_dict()
+    return merged
+
+
+def _choose_quantizer(
+    original: Callable[..., HfQuantizer], cls: type, quantization_config: _AnyConfig, **kwargs: object
+) -> HfQuantizer:
+    """Gives the importer if config.json, or a file beside it, says that another library quantized the model."""
+    if _quant_method(quantization_config) != QUANT_METHOD:
+        return original(cls, quantization_config, **kwargs)
+    config = _as_config(quantization_config)
+    embedded = vars(config).pop(_EMBEDDED, None)
+    if embedded is None and kwargs.get("pre_quantized", True):  # a checkpoint of our own
+        return original(cls, config, **kwargs)
+    if embedded is not None:
+        require_call()  # a file beside config.json may say more about how to read the codes
+    foreign = understand(embedded, side_files.side_settings(current_request()))
+    return original(cls, config, **kwargs) if foreign is None else ImportingQuantizer(config, foreign)
+
+
+def _find_weights(original: Callable[..., _FilesAndIndex], *args: object, **kwargs: object) -> _FilesAndIndex:
+    """Finds the checkpoint's files. Version 4 does this before any hook of a quantizer could name them."""
+    call = current_call() or {}
+    quantizer = call.get("hf_quantizer")
+    if not isinstance(quantizer, Quantizer):
+        return original(*args, **kwargs)
+    if not isinstance(quantizer, ImportingQuantizer):
+        files, index = original(*args, **kwargs)
+        if not HAS_CONVERSIONS and files and str(files[0]).endswith(".safetensors"):
+            read_index(files[:1])  # version 4 opens this file next, and does not name it if that fails
+        return files, index
+    if kwargs.get("transformers_explicit_filename") or call.get("variant"):
+        return original(*args, **kwargs)
+    with suppress(OSError):
+        files, index = original(*args, **kwargs)
+        if all(files or ()):  # offline, version 4 gives [None]
+            return files, index
+    path = side_files.other_weights(current_request(), quantizer.foreign)
+    if path is None:
+        return original(*args, **kwargs)  # for its error
+    if path.suffix != ".json":
+        return [str(path)], None
+    return original(*args, **{**kwargs, "transformers_explicit_filename": path.name})
+
+
+def _quant_method(config: _AnyConfig) -> str | None:
+    method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
+    return getattr(method, "value", method)  # transformers' own methods are members of an enum
+
+
+def _as_config(config: QuantizationConfigMixin) -> QuantConfig:
+    """Takes a `QuantConfig`, or its saved dict."""
+    return QuantConfig(**config) if isinstance(config, dict) else config
