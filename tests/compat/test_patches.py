@@ -71,6 +71,8 @@ def test_a_target_is_there_and_its_removal_is_noticed(key, monkeypatch, caplog):
     assert patches.check(key) and not caplog.text
     patches.require(key)
     monkeypatch.delattr(*owner_and_name(PATCHES[key]))
+    if patches.is_present(key):  # that was our wrapper, over an inherited method
+        monkeypatch.delattr(*owner_and_name(PATCHES[key]))
     patches.wrap(key, print)
     assert PATCHES[key].without_it in caplog.text and not patches.check(key)
     with pytest.raises(RuntimeError, match=re.escape(PATCHES[key].without_it)):
