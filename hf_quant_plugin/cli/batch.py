@@ -1,8 +1,9 @@
 """`hf-quant quantize` and `export`: turns their flags into a list of tasks, one for each result."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from .job import ExportJob, Job, QuantizeJob
 from .source import Source
 from .staging import Stage
 from .tasks import Task, run_tasks
+
+_PATH_OPTIONS = ("calibration", "awq_results", "work_dir")
 
 
 def quantize(
@@ -69,14 +72,15 @@ def quantize(
             folder, branch = (out / name, name) if is_batch else (out, MAIN)
             tasks.append(Task(model, folder, branch, partial(make_job, model, own_options)))
     _check_folders_differ(tasks)
-    return run_tasks(tasks, hub, output.overwrite, dry_run)
+    inputs = _find_local_paths([eval_text, *(config_flags[name] for name in _PATH_OPTIONS)])
+    return run_tasks(tasks, inputs, hub, output.overwrite, dry_run)
 
 
 def export(model: str, out: Path, format: str, loading: LoadFlags, output: OutputFlags) -> Output:
     """Converts one quantized model."""
     _check_output_flags(output)
     task = Task(model, out, MAIN, lambda stage: ExportJob(Source(model, loading), stage, format, output.base_model))
-    return run_tasks([task], _connect(output), output.overwrite, dry_run=False)
+    return run_tasks([task], [], _connect(output), output.overwrite, dry_run=False)
 
 
 def _check_output_flags(output: OutputFlags) -> None:
@@ -86,6 +90,13 @@ def _check_output_flags(output: OutputFlags) -> None:
         )
     if output.private and not output.push_to_hub:
         raise ValueError("--private goes with --push-to-hub.")
+
+
+def _find_local_paths(values: Iterable[object]) -> list[Path]:
+    """Returns the paths on this machine that these values of flags name. A data set's may be followed by `:SPLIT`."""
+    names = [str(value) for value in values if value]
+    paths = [Path(os.path.expanduser(each)) for name in names for each in (name, name.partition(":")[0])]
+    return [path for path in paths if os.path.lexists(path)]
 
 
 def _connect(output: OutputFlags) -> Repository | None:

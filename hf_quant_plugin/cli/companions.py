@@ -1,7 +1,8 @@
 """The files that go with a model's weights: its tokenizer, processor, licence and code."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..formats.foreign import read_settings
@@ -28,6 +29,15 @@ def find_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
     """Returns the files that match any of the patterns, by their relative paths."""
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def select_names(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """Returns the relative paths that match any of the patterns. As in `find_files`, `*` does not match a slash."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+
+    return sorted(name for name in names if any(matches(name, pattern) for pattern in patterns))
 
 
 def has_code(folder: Path) -> bool:

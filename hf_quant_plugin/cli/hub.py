@@ -1,29 +1,31 @@
-"""Uploads a result to the Hub as one commit, so that a branch holds all of it or none."""
+"""A repository on the Hub. Each result is uploaded as one commit, so that a branch holds all of it or none."""
 
-import time
 from collections.abc import Callable
-from fnmatch import fnmatch
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import validate_repo_id
 
 from ..integration.instructions import for_repository
-from ..reports import record
-from ..reports.record import Record
-from .console import say
-
-T = TypeVar("T")
+from ..reports import card
+from ..reports.record import NAME, Record
+from .companions import TOKENIZER, select_names
+from .hub_errors import LOG_IN, T, call_hub
+from .reuse import OVERRIDING_FILES, Place
 
 MAIN = "main"
-_WAITS = (1, 4, 15, 60)  # seconds before each further try
-_LONGEST_WAIT = 600
-_LOG_IN = "Run `hf auth login` with a token that can write, or set HF_TOKEN."
 # Left beside a new result, these would be loaded in its place or with it.
-_STALE = ("*.safetensors", "*.bin", "*.index.json", "*.onnx", "*.onnx?data", "quant*_config.json", "genai_config.json")
+_MODEL_FILES = (
+    *("*.safetensors", "*.bin", "*.index.json", "*.onnx", "*.onnx?data"),
+    *("quant*_config.json", "genai_config.json", "generation_config.json", *OVERRIDING_FILES),
+)
+
+# Returns the record of the wanted result if a branch holds it, returns None if the branch may be written, or raises.
+FindReusable = Callable[[Place], Record | None]
 
 
 class Repository:
@@ -31,76 +33,95 @@ class Repository:
         """Checks the token, and changes nothing."""
         validate_repo_id(name)
         if get_token() is None:
-            raise PermissionError(f"--push-to-hub needs a token. {_LOG_IN}")
-        self.api, self.name, self.private = HfApi(), name, private
-        user = self._retry(self.api.whoami)
+            raise PermissionError(f"--push-to-hub needs a token. Run {LOG_IN}")
+        self.api = HfApi()
+        self.name = name
+        self.private = private
+        user = self._call(self.api.whoami)
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise PermissionError(f"Your Hub token can only read. {_LOG_IN}")
-        self.name = name if "/" in name else f"{user['name']}/{name}"
+            raise PermissionError(f"Your Hub token can only read. Run {LOG_IN}")
+        if "/" not in name:
+            self.name = f"{user['name']}/{name}"
 
     def url(self, branch: str) -> str:
         return f"{self.api.endpoint}/{self.name}" + ("" if branch == MAIN else f"/tree/{branch}")
 
     def create(self) -> None:
-        """Makes the repository, and asks how a file would be uploaded, which takes the right to write."""
-        self._retry(lambda: self.api.create_repo(self.name, private=self.private or None, exist_ok=True))
-        self._retry(lambda: self.api.preupload_lfs_files(self.name, [CommitOperationAdd(record.NAME, b"{}")]))
-        if self.private and not self._retry(lambda: self.api.model_info(self.name)).private:
+        """Makes the repository if it is new, and checks that the token may write to it."""
+        self._call(lambda: self.api.create_repo(self.name, private=self.private or None, exist_ok=True))
+        # Asking how a file would be uploaded takes the right to write, and uploads nothing.
+        self._call(lambda: self.api.preupload_lfs_files(self.name, [CommitOperationAdd(NAME, b"{}")]))
+        if self.private and not self._call(lambda: self.api.model_info(self.name)).private:
             raise ValueError(f"{self.name} exists and is public. Make it private on the Hub, or leave out --private.")
 
-    def holds_files(self, branch: str) -> bool:
-        return bool(set(self._retry(lambda: self._files(branch)) or ()) - {".gitattributes"})
+    def find_result(self, branch: str, find_reusable: FindReusable) -> Record | None:
+        """Shows `find_reusable` what a branch holds, and returns its answer."""
 
-    def read_record(self, branch: str) -> Record | None:
-        if record.NAME not in (self._retry(lambda: self._files(branch)) or ()):
-            return None
-        with TemporaryDirectory() as folder:
-            self._retry(lambda: self.api.hf_hub_download(self.name, record.NAME, revision=branch, local_dir=folder))
-            return record.read_record(Path(folder))
+        def look(downloads: str) -> Record | None:
+            head = self._find_head(branch)
+            return find_reusable(self._open_commit(branch, head, downloads)) if head else None
 
-    def upload(self, folder: Path, branch: str, made: Record) -> None:
-        # Only what was made goes up, not what has been put in the folder since.
-        sources: dict[str, Path | bytes] = {name: folder / name for name in (*made.files, record.NAME)}
-        revision = None if branch == MAIN else branch
-        sources["README.md"] = for_repository(folder / "README.md", made.loader, self.name, revision).encode()
-        additions = [CommitOperationAdd(name, source) for name, source in sources.items()]
+        with TemporaryDirectory() as downloads:
+            return self._call(lambda: look(downloads))
 
-        def commit() -> None:
-            if (present := self._files(branch)) is None:  # from the first commit, so that it starts empty
-                first = self.api.list_repo_commits(self.name)[-1].commit_id
-                self.api.create_branch(self.name, branch=branch, revision=first, exist_ok=True)
-            stale = {name for name in present or () if "/" not in name and any(fnmatch(name, p) for p in _STALE)}
-            operations = [*additions, *map(CommitOperationDelete, sorted(stale - sources.keys()))]
-            self.api.create_commit(self.name, operations, commit_message="Upload quantized model", revision=branch)
+    def upload(self, folder: Path, branch: str, record: Record, find_reusable: FindReusable) -> None:
+        """Commits the files of a result, and none that have been put in its folder since."""
+        additions = [CommitOperationAdd(name, folder / name) for name in (*record.files, NAME)]
+        text = for_repository(folder / card.NAME, record.loader, self.name, None if branch == MAIN else branch)
+        additions.append(CommitOperationAdd(card.NAME, text.encode()))
 
-        self._retry(commit)
+        def commit(downloads: str) -> None:
+            head = self._find_head(branch) or self._create_empty_branch(branch)
+            place = self._open_commit(branch, head, downloads)
+            # Another run may have written the branch by now, or the answer to our own last try may have been lost.
+            if find_reusable(place):
+                return
+            deletions = [CommitOperationDelete(name) for name in _find_obsolete(place, record)]
+            self.api.create_commit(
+                self.name,
+                [*additions, *deletions],
+                commit_message="Upload quantized model",
+                revision=branch,
+                parent_commit=head,
+            )
 
-    def _files(self, branch: str) -> list[str] | None:
+        with TemporaryDirectory() as downloads:
+            self._call(lambda: commit(downloads))
+
+    def _call(self, request: Callable[[], T]) -> T:
+        return call_hub(request, self.name)
+
+    def _find_head(self, branch: str) -> str | None:
+        """Returns the latest commit of a branch, or None if there is no such branch."""
         try:
-            return self.api.list_repo_files(self.name, revision=branch)
+            return self.api.model_info(self.name, revision=branch).sha
         except (RepositoryNotFoundError, RevisionNotFoundError):
             return None
 
-    def _retry(self, call: Callable[[], T]) -> T:
-        """Tries again after a rate limit, a fault of the server's, or a lost connection."""
-        waits = iter(_WAITS)
-        while True:
-            try:
-                return call()
-            except (ValueError, FileNotFoundError, OfflineModeIsEnabled):
-                raise
-            except Exception as error:  # the HTTP library, and so each error's class, depends on the release
-                response = getattr(error, "response", getattr(error.__cause__, "response", None))
-                status, headers = (None, {}) if response is None else (response.status_code, response.headers)
-                if status in (401, 403):
-                    raise PermissionError(
-                        f"The Hub refused your token for {self.name} ({status}). {_LOG_IN}"
-                    ) from error
-                if status and status < 500 and status not in (408, 429):
-                    raise
-                fault = {None: f"the connection failed: {error}", 429: "its rate limit"}.get(status, f"error {status}")
-                wait, asked = next(waits, None), headers.get("Retry-After", "")
-                if wait is None or (wait := int(asked) if asked.isdecimal() else wait) > _LONGEST_WAIT:
-                    raise ConnectionError(f"Gave up on the Hub ({fault}). Run the same command later.") from error
-                say(f"The Hub did not take the request ({fault}). Trying again in {wait} s.")
-                time.sleep(wait)
+    def _create_empty_branch(self, branch: str) -> str:
+        """Starts a branch from the repository's first commit, which holds no model, and returns that commit."""
+        first = self.api.list_repo_commits(self.name)[-1].commit_id
+        self.api.create_branch(self.name, branch=branch, revision=first, exist_ok=True)
+        return first
+
+    def _open_commit(self, branch: str, commit: str, downloads: str) -> Place:
+        """Lists a commit's files. Small ones are downloaded into the folder `downloads` if they are needed."""
+
+        def fetch(name: str) -> Path:
+            return Path(self.api.hf_hub_download(self.name, name, revision=commit, local_dir=Path(downloads, commit)))
+
+        entries = self.api.list_repo_tree(self.name, revision=commit, recursive=True)
+        files = [entry for entry in entries if isinstance(entry, RepoFile) and entry.path != ".gitattributes"]
+        sizes = {file.path: file.size for file in files}
+        return Place(self.url(branch), sizes, fetch, {file.path: file.lfs.sha256 for file in files if file.lfs})
+
+
+def _find_obsolete(place: Place, record: Record) -> list[str]:
+    """Returns the files of an earlier model that must go when a result is uploaded over it."""
+    obsolete = set(select_names(place.sizes, _MODEL_FILES))
+    if select_names(record.files, TOKENIZER):
+        obsolete.update(select_names(place.sizes, TOKENIZER))
+    with suppress(ValueError):  # a damaged record is replaced too
+        if earlier := place.read_record():
+            obsolete.update(place.sizes.keys() & earlier.files)
+    return sorted(obsolete - {*record.files, NAME, card.NAME})

@@ -1,7 +1,6 @@
 """Makes one result: quantizes or converts a model, saves it, loads it again, checks it, and writes its card."""
 
 import gc
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,16 +11,17 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .. import atomic
 from ..config import QuantConfig, needs_data, resolve_defaults
 from ..exports import exporting
 from ..exports.onnx import check_exportable
 from ..integration.instructions import loader_of
 from ..reports import card
 from ..reports.evaluation import token_ids
-from ..reports.record import Measurement, Record, read_record, write_record
+from ..reports.record import Measurement, Record, hash_file, read_record, write_record
 from ..tensor.weight import Scheme, blank_weight
 from . import checkpoint, data, estimate
-from .companions import copy_companions
+from .companions import copy_companions, find_companions, has_code
 from .comparison import measure
 from .console import say
 from .data import Data
@@ -90,12 +90,26 @@ class Job(ABC):
             "dtype": self.source.flags.dtype,
         }
 
-    def find_changes(self, record: Record) -> list[str]:
-        """Names the settings in which an earlier result is not what this job would make."""
-        wanted = json.loads(json.dumps(self.describe_request()))
-        return [key for key in {**wanted, **record.request} if record.request.get(key) != wanted.get(key)]
+    def describe_inputs(self) -> dict[str, str]:
+        """Returns a digest of all that shapes the result and is not in the request: above all, the source's files."""
+        inputs = {**self.source.checksums, **self.hash_companions()}
+        if has_code(self.source.folder) or has_code(self._tokenizer_source.folder):
+            inputs["trust_remote_code"] = str(self.source.flags.trust_remote_code)
+        return inputs
+
+    def hash_companions(self) -> dict[str, str]:
+        """Returns the SHA-256 of each file that is copied to the result, by its path there."""
+        companions = find_companions(self.source.folder, self._tokenizer_source.folder)
+        return {name: hash_file(path) for name, path in companions.items()}
+
+    def list_source_paths(self) -> list[Path]:
+        """Returns the paths of the model and the tokenizer, which writing the result must not delete."""
+        return [*self.source.list_paths(), *self._tokenizer_source.list_paths()]
 
     def run(self) -> Record:
+        """Makes the result, in place of any earlier one. The stage's lock must be held."""
+        # These are taken first. If a file changes during the run, the next run then finds the result out of date.
+        request, inputs = self.describe_request(), self.describe_inputs()
         with self.stage.building() as folder:
             model = self._load_quantized()
             self._save(model, folder)
@@ -109,8 +123,9 @@ class Job(ABC):
                 check_reloaded(saved, take_fingerprint(model), exact=self.format == "native")
             stored = checkpoint.read(folder, result.format)
             provenance = self._describe_provenance(model)
+            files = atomic.list_files(folder)
             record = Record(
-                request=self.describe_request(),
+                request=request,
                 loader=loader,
                 bytes=stored.bytes,
                 bits_per_weight=stored.bits_per_weight,
@@ -119,7 +134,9 @@ class Job(ABC):
                 original_bytes=provenance.original_bytes,
                 settings={"format": result.format, **provenance.settings},
                 evaluation=provenance.evaluation,
-                files=sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()),
+                files=files,
+                inputs=inputs,
+                sha256={name: hash_file(folder / name) for name in files},
             )
             card.write(folder, record, self.source.card_path, self.stage.target.name)
             write_record(folder, record)
@@ -227,6 +244,14 @@ class QuantizeJob(Job):
             "eval_windows": self.windows,
         }
 
+    def describe_inputs(self) -> dict[str, str]:
+        inputs = super().describe_inputs()
+        if self.windows:  # these change only what is measured
+            inputs |= {name: "False" for name, is_on in self.source.flags.run_time_options.items() if not is_on}
+            if self.text is None:
+                inputs["default eval_text"] = data.digest(data.text(None).value)
+        return inputs
+
     def check(self) -> None:
         if (format := self.source.format) != "dense":
             raise ValueError(f"{self.source.name} is already quantized ({format}). To convert it, run hf-quant export.")
@@ -246,6 +271,9 @@ class QuantizeJob(Job):
         return self._plan.bytes
 
     def original_bytes(self) -> int:
+        """Returns the size of the original's weights. Its files may hold what its config says is tied or narrower."""
+        if stored := self.source.measure_weights():
+            return stored
         dtype = self.source.config.dtype or self.source.skeleton.dtype
         return self._plan.parameters * dtype.itemsize
 
@@ -255,6 +283,8 @@ class QuantizeJob(Job):
 
     def _load_quantized(self) -> PreTrainedModel:
         say(f"Quantizing {self.source.name} with {self._config.method}")
+        if self.work_dir and "work_dir" not in self.options:
+            self.stage.claim_work_dir(self.work_dir, data.digest(super().describe_inputs()))
         options = {**self.options, **self.source.flags.run_time_options, "work_dir": self.work_dir}
         if "tokenizer" in options:
             options["tokenizer"] = self._tokenizer_source.load_tokenizer()

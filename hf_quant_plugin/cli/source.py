@@ -1,5 +1,8 @@
 """A model that the user named: where its files are, and how to load it."""
 
+import inspect
+import re
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -21,12 +24,17 @@ from ..integration.registration import remove_notice
 from ..reports import card, record
 from ..structure.roles import context_length
 from . import companions
+from .checkpoint import config as stored_config
 from .checkpoint import stored_format, weight_files
 from .data import digest
 from .flags import LoadFlags
 
 # Small files that are read, but not copied to a result.
-_SETTINGS = (card.NAME, "config.json", "quant*_config.json", record.NAME)
+_SETTINGS = (card.NAME, "config.json", "generation_config.json", "quant*_config.json", record.NAME)
+# Loading a folder reads these too, if they are there.
+_READ_WITH_WEIGHTS = ("*.index.json", "adapter_config.json", "adapter_model.*", "custom_generate/*.py")
+# The names that transformers gives to weights files, in the order that it prefers them.
+_USUAL_WEIGHTS = (r"model\.safetensors", r"model-\d+-of-\d+\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
 
 
 class Source:
@@ -82,6 +90,34 @@ class Source:
         stats = [(path.name, path.stat()) for path in (*weight_files(self.folder), self.folder / "config.json")]
         return digest([(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats])
 
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each file that loading reads, by name. For a model on the Hub, the commit stands for them."""
+        files = {}
+        if self.commit is None:
+            files = companions.find_files(self.folder, (*_SETTINGS, *_READ_WITH_WEIGHTS))
+            files |= {path.name: path for path in weight_files(self.folder) if path.exists()}
+        if self.flags.trust_remote_code and self._has_code_elsewhere:
+            cached_code = Path(inspect.getfile(type(self.skeleton))).parent
+            files |= companions.find_files(cached_code, ["*.py"])
+        return {name: record.hash_file(path) for name, path in files.items()}
+
+    def list_paths(self) -> list[Path]:
+        """Returns its folder and the links in it, which may lead to files elsewhere."""
+        return [self.folder, *filter(Path.is_symlink, self.folder.iterdir())]
+
+    def measure_weights(self) -> int | None:
+        """Returns the bytes of its tensors as they are stored, or None if that cannot be known without a download."""
+        if self.is_downloaded:
+            return sum(path.stat().st_size - _measure_header(path) for path in weight_files(self.folder))
+        if self.commit:
+            with suppress(Exception):  # the Hub may be out of reach, and its client's errors differ by release
+                files = HfApi().model_info(self.name, revision=self.commit, files_metadata=True).siblings or ()
+                for pattern in _USUAL_WEIGHTS:
+                    if size := sum(file.size or 0 for file in files if re.fullmatch(pattern, file.rfilename)):
+                        return size
+        return None
+
     @property
     def is_downloaded(self) -> bool:
         files = weight_files(self.folder)
@@ -132,9 +168,14 @@ class Source:
             return self.model_class._from_config(deepcopy(self.config), **options)
 
     @property
+    def _has_code_elsewhere(self) -> bool:
+        """Whether its config names code in another repository, as `owner/name--module.Class`."""
+        return "--" in str(stored_config(self.folder).get("auto_map", ""))
+
+    @property
     def _code_revision(self) -> str | None:
         """The commit of its code, or None if that is in another repository, which does not have this one's commits."""
-        return None if "--" in str(getattr(self.config, "auto_map", "")) else self.commit
+        return None if self._has_code_elsewhere else self.commit
 
     @property
     def is_language_model(self) -> bool:
@@ -171,6 +212,14 @@ class Source:
             raise ValueError(
                 f"{self.name} has a .bin file that is damaged, or holds more than tensors. It was not run or loaded."
             ) from error
+
+
+def _measure_header(path: Path) -> int:
+    """Returns the bytes that come before the tensors in a safetensors file, and 0 for any other file."""
+    if path.suffix != ".safetensors":
+        return 0
+    with open(path, "rb") as file:
+        return min(8 + int.from_bytes(file.read(8), "little"), path.stat().st_size)
 
 
 def _is_unpickling_error(error: BaseException | None) -> bool:

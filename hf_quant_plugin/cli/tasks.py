@@ -4,17 +4,19 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from ..reports import card
+from .. import atomic
 from ..reports.layer_table import format_megabytes
-from ..reports.record import Record, read_record
+from ..reports.record import Record
 from . import checkpoint
 from .console import Output, explain, say
 from .disk_space import DiskBudget
 from .hub import Repository
 from .job import Job, QuantizeJob
+from .reuse import Place, find_reusable
 from .staging import Stage
 
 
@@ -43,11 +45,19 @@ class Task:
     error: str | None = None
 
 
-def run_tasks(tasks: Sequence[Task], hub: Repository | None, overwrite: bool, dry_run: bool) -> Output:
-    budget = DiskBudget()
+def run_tasks(
+    tasks: Sequence[Task], inputs: Sequence[Path], hub: Repository | None, overwrite: bool, dry_run: bool
+) -> Output:
+    """`inputs` are the paths that the flags name to be read. No task may delete them, or another task's model."""
     for task in tasks:
         with _catching_failure(task):
-            _prepare(task, hub, overwrite, budget)
+            _open(task, dry_run)
+            inputs = [*inputs, *task.job.list_source_paths()]
+    budget = DiskBudget()
+    for task in tasks:
+        if task.status != "failed":
+            with _catching_failure(task):
+                _prepare(task, inputs, hub, overwrite, budget)
     ready = [task for task in tasks if task.status != "failed"]
     if hub and not dry_run and not all(task.url for task in ready):
         hub.create()
@@ -56,7 +66,7 @@ def run_tasks(tasks: Sequence[Task], hub: Repository | None, overwrite: bool, dr
             if dry_run:
                 _forecast(task, hub)
             else:
-                _finish(task, hub)
+                _finish(task, hub, overwrite)
         gc.collect()
     return Output(
         data=[_format_json(task) for task in tasks],
@@ -74,36 +84,34 @@ def _catching_failure(task: Task) -> Iterator[None]:
         say(f"Error, for {task.folder}: {task.error}")
 
 
-def _prepare(task: Task, hub: Repository | None, overwrite: bool, budget: DiskBudget) -> None:
-    """Finds what is already done, and makes every check that needs no weights."""
+def _open(task: Task, dry_run: bool) -> None:
+    """Checks the task's two ends: the folder to write, and the model to read."""
     stage = Stage(task.folder.expanduser().resolve())
+    if not dry_run:
+        stage.recover()
     stage.check()
-    task.job = job = task.make_job(stage)
-    if job.source.folder.resolve().is_relative_to(stage.target):
+    task.job = task.make_job(stage)
+    if task.job.source.folder.resolve().is_relative_to(stage.target):
         raise ValueError(f"{task.folder} holds the model that is to be read. Name another folder.")
-    checkpoint.config(job.source.folder)  # refuses a folder that holds no model
+    checkpoint.config(task.job.source.folder)  # refuses a folder that holds no model
 
-    def is_reusable(record: Record | None, place: object, is_whole: bool = True) -> bool:
-        changed = ", ".join(job.find_changes(record)) if record else ""
-        if record and not changed and is_whole:
-            return True
-        if not overwrite:
-            what = f"a result with another {changed}" if changed else "a result that has lost files"
-            raise FileExistsError(f"{place} holds {what if record else 'other files'}. Pass --overwrite to replace it.")
-        return False
 
-    if local := read_record(stage.target):
-        is_whole = all((stage.target / name).is_file() for name in (*local.files, card.NAME))
-        task.record = local if is_reusable(local, task.folder, is_whole) else None
-    if hub and hub.holds_files(task.branch):
-        published = hub.read_record(task.branch)
-        if is_reusable(published, hub.url(task.branch)):
-            task.url = hub.url(task.branch)
-            if local is None:
-                task.record = published
+def _prepare(task: Task, inputs: Sequence[Path], hub: Repository | None, overwrite: bool, budget: DiskBudget) -> None:
+    """Finds what is already done, and makes every check that loads no weights."""
+    job = task.job
+    task.record = _find_local(task, overwrite)
+    if hub and (published := hub.find_result(task.branch, partial(find_reusable, job=job, overwrite=overwrite))):
+        task.url = hub.url(task.branch)
+        if atomic.is_vacant(job.stage.target):
+            task.record = published
     if task.record is None:
         job.check()
+        job.stage.check_spares(inputs)
         budget.reserve(job)
+
+
+def _find_local(task: Task, overwrite: bool) -> Record | None:
+    return find_reusable(Place.from_folder(task.job.stage.target, str(task.folder)), task.job, overwrite)
 
 
 def _forecast(task: Task, hub: Repository | None) -> None:
@@ -114,15 +122,28 @@ def _forecast(task: Task, hub: Repository | None) -> None:
         task.status = "planned"
 
 
-def _finish(task: Task, hub: Repository | None) -> None:
-    if task.record is None:
-        task.record = task.job.run()
-        task.status = "done"
-    if hub and not task.url:
-        say(f"Uploading to {hub.url(task.branch)}")
-        hub.upload(task.job.stage.target, task.branch, task.record)
-        task.url = hub.url(task.branch)
-        task.status = "done"
+def _finish(task: Task, hub: Repository | None, overwrite: bool) -> None:
+    job = task.job
+    if task.record and (hub is None or task.url):
+        # A run that was killed just as it ended has left its progress behind.
+        job.stage.recover(finished_work=job.work_dir if isinstance(job, QuantizeJob) else None)
+        return
+    with job.stage.locked():
+        # Another run may have written the folder since it was checked.
+        job.stage.check()
+        was_finished, task.record = task.record is not None, None
+        task.record = _find_local(task, overwrite)
+        if task.record is None:
+            if was_finished:
+                raise FileExistsError(f"{task.folder} changed while this run waited for it. Run the command again.")
+            task.record = job.run()
+            task.status = "done"
+        if hub and not task.url:
+            say(f"Uploading to {hub.url(task.branch)}")
+            check = partial(find_reusable, job=job, overwrite=overwrite)
+            hub.upload(job.stage.target, task.branch, task.record, check)
+            task.url = hub.url(task.branch)
+            task.status = "done"
 
 
 def _format_json(task: Task) -> dict[str, object]:

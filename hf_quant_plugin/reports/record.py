@@ -1,9 +1,12 @@
 """`hf_quant.json`: what a result of `hf-quant` was made from, and what was measured. It imports no torch."""
 
+import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path, PureWindowsPath
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from ..formats.foreign import read_settings
 
@@ -43,6 +46,9 @@ class Record:
     settings: Mapping[str, object]  # as the card shows them
     evaluation: Measurement | None
     files: list[str]  # all but the card and this file, as relative paths
+    # The first release wrote neither of these, and it ignores them.
+    inputs: Mapping[str, str] | None = None  # a digest of all else that shaped the result, such as each source file
+    sha256: Mapping[str, str] | None = None  # of each of `files`
 
 
 def write_record(folder: Path, record: Record) -> None:
@@ -55,8 +61,37 @@ def read_record(folder: Path) -> Record | None:
     stored = read_settings(path)
     if stored is None:
         return None
-    values = dict(stored)
-    if values.pop("version", None) != _VERSION:
+    if stored.get("version") != _VERSION:
         raise ValueError(f"{path} is not version {_VERSION}, which this release reads. Upgrade hf_quant_plugin.")
-    evaluation = values.pop("evaluation")
-    return Record(**values, evaluation=evaluation and Measurement(**evaluation))
+    try:
+        evaluation = stored.get("evaluation")
+        measured = Measurement(**_take_fields(Measurement, evaluation)) if isinstance(evaluation, dict) else evaluation
+        record = Record(**_take_fields(Record, {**stored, "evaluation": measured}))
+        if not all(map(_is_inside_folder, record.files)):
+            raise ValueError("it lists a file outside its folder")
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Copy or download it again.") from error
+    return record
+
+
+def hash_file(path: Path) -> str:
+    """Returns the SHA-256 of a file, which is also how the Hub identifies a large one."""
+    total = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            total.update(chunk)
+    return total.hexdigest()
+
+
+def _take_fields(kind: type, stored: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the value of each field of a dataclass, once its type is checked. Other keys are ignored."""
+    for field in fields(kind):
+        options = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
+        if not isinstance(stored.get(field.name), tuple(get_origin(option) or option for option in options)):
+            raise ValueError(f"{field.name} is missing or has the wrong type")
+    return {field.name: stored.get(field.name) for field in fields(kind)}
+
+
+def _is_inside_folder(name: object) -> bool:
+    # A Windows path understands both kinds of separator.
+    return isinstance(name, str) and not (path := PureWindowsPath(name)).anchor and ".." not in path.parts

@@ -157,7 +157,8 @@ def test_what_a_killed_run_left_is_cleared_and_a_running_one_is_respected(model,
     Path(".out.partial/new/stale.safetensors").touch()
     run("quantize", model, "out", *QUICK)
     assert os.listdir() == ["out"] and "stale.safetensors" not in os.listdir("out")
-    with Stage(Path("other").resolve()).building() as folder:
+    stage = Stage(Path("other").resolve())
+    with stage.locked(), stage.building() as folder:
         shutil.copytree(quantized, folder)
         assert "Another hf-quant" in refusal("quantize", model, "other", *QUICK)
     assert contents(Path("other")) == contents(quantized)

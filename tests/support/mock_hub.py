@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -14,8 +15,24 @@ _FIRST_COMMIT = "0" * 40
 _READING = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(resolve|revision|tree|commits)/([^/]+)/?(.*))?")
 
 
+@dataclass
+class Answer:
+    """A fault that is spelt out."""
+
+    status: int
+    body: object
+    headers: dict = field(default_factory=dict)
+
+
+def _describe_file(name, data):
+    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if name.endswith(".safetensors"):
+        entry["lfs"] = {"size": len(data), "oid": hashlib.sha256(data).hexdigest(), "pointerSize": 130}
+    return entry
+
+
 def _commit_id(files):
-    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest() if files else _FIRST_COMMIT
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -34,7 +51,13 @@ class _Handler(BaseHTTPRequestHandler):
     def fails(self):
         """Acts out the next fault that a test has asked for on this path."""
         pending = next((faults for part, faults in self.server.faults.items() if part in self.path and faults), None)
-        if pending and (fault := pending.pop(0)) != "drop":
+        fault = pending.pop(0) if pending else None
+        if callable(fault):
+            fault()
+            return False
+        if isinstance(fault, Answer):
+            self.reply(fault.body, fault.status, **fault.headers)
+        elif isinstance(fault, int):
             self.reply({"error": "Mock fault"}, fault, **({"Retry_After": 7} if fault == 429 else {}))
         return pending is not None
 
@@ -53,7 +76,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         repo, verb, revision, name = match.groups()
         branches = self.branches(repo)
-        files = {**branches, **{_commit_id(each): each for each in branches.values()}}.get(revision or "main")
+        files = {**branches, _FIRST_COMMIT: {}, **{_commit_id(each): each for each in branches.values()}}.get(
+            revision or "main"
+        )
         if files is None:
             return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         sha = _commit_id(files)
@@ -61,13 +86,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
         oids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if verb == "resolve":
+            self.server.downloads.append(name)
             return self.reply(files[name], X_Repo_Commit=sha, ETag=f'"{oids[name]}"')
         if verb == "tree":
-            return self.reply([{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files])
+            return self.reply([_describe_file(name, data) for name, data in files.items()])
         if verb == "commits":
             commit = {"authors": [], "date": "2020-01-01T00:00:00.000Z", "title": "", "message": ""}
             return self.reply([{"id": each, **commit} for each in (sha, _FIRST_COMMIT)])
-        siblings = [{"rfilename": name} for name in files]
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
         return self.reply({"id": repo, "sha": sha, "private": repo in self.server.private, "siblings": siblings})
 
     do_HEAD = do_GET
@@ -113,6 +139,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def commit(self, repo, files, lines):
         for kind, file in ((line["key"], line["value"]) for line in lines):
+            if kind == "header" and file.get("parentCommit") not in (None, _commit_id(files)):
+                return self.reply({"error": "A commit has happened since."}, 412)
             if kind == "deletedFile":
                 del files[file["path"]]
             elif kind != "header":
@@ -127,10 +155,12 @@ class _Handler(BaseHTTPRequestHandler):
 def mock_hub():
     """Yields the server. `url` is its address, `repos` maps each repository to the files on main, and `branches`
     maps (repository, branch) to its. `faults` maps a part of a path to what the next requests for it will meet:
-    a status, or "drop" to close the connection."""
+    a status, an `Answer`, "drop" to close the connection, or a function to call before the usual answer.
+    `downloads` names each file that was asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.repos, server.blobs = f"http://127.0.0.1:{server.server_port}", {}, {}
         server.branches, server.faults, server.private, server.commits = {}, {}, set(), 0
+        server.downloads = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
