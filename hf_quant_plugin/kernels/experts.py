@@ -1,152 +1,117 @@
-"""The product with a stack of experts: one weight of `[experts * height, in]`, of which each row of the input
-meets one part. Its `input_scale` is `[experts, in]`."""
+"""The product with a stack of experts, declared once, with its rules for autograd and torch.compile."""
 
-from collections.abc import Callable
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from . import cpu, ops
-from .resident import ResidentWeight, as_floats
-
-_CALL = f"Tensor index, int height, {ops._WEIGHT}"
-# Up to this many rows, sorting them by expert costs more than reading an expert twice now and then.
-MOST_UNSORTED = 16
-
-
-def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
-    """A view, in either layout."""
-    size = height // 8 if w.is_tiled else height
-    part = slice(expert * size, (expert + 1) * size)
-    zero_point = None if w.zero_point is None else w.zero_point[part]
-    input_scale = None if w.input_scale is None else w.input_scale[expert]
-    return ResidentWeight(w.qweight[part], w.scale[part], zero_point, input_scale, height, *w[5:])
-
-
-def _chosen(index: Tensor, experts: int) -> list[int]:
-    chosen = index.tolist()
-    if (lowest := min(chosen)) < 0 or max(chosen) >= experts:
-        raise IndexError(f"Expert {lowest if lowest < 0 else max(chosen)} was chosen, and there are {experts}.")
-    return chosen
-
-
-def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """Calls `product` once for each expert in `index`, on the rows of `x` that chose it."""
-    chosen = _chosen(index, experts)
-    runs = [(expert, len(list(run))) for expert, run in groupby(chosen)]
-    if len(runs) > len(set(chosen)):
-        index, order = index.sort(stable=True)
-        return by_expert(x[order], index, experts, product)[order.argsort()]
-    parts = x.split([size for _, size in runs])
-    return torch.cat([product(part, expert) for part, (expert, _) in zip(parts, runs, strict=True)])
-
-
-def _in_one_call(x: Tensor, index: Tensor, height: int, w: ResidentWeight, int8: bool) -> Tensor:
-    count, order = len(_chosen(index, w.out_features // height)), None
-    if count > MOST_UNSORTED:
-        index, order = index.sort(stable=True)
-        x = x[order]
-    y = x.new_empty((count, height))
-    call = (index.long().contiguous(), x.contiguous(), y, count, cpu._DTYPES[x.dtype], int8)
-    cpu._C.experts(*_stack(w, height), *call)
-    return y if order is None else torch.empty_like(y).index_copy_(0, order, y)
-
-
-def _stack(w: ResidentWeight, height: int) -> tuple[Any, ...]:
-    return cpu.isa, torch.get_num_threads(), *w[:3], None, *w[4:], height, w.input_scale
-
-
-def mixture(
-    x: Tensor,
-    index: Tensor,
-    shares: Tensor,
-    first: ResidentWeight,
-    last: ResidentWeight,
-    experts: int,
-    activation: int,
-    int8: bool,
-) -> Tensor:
-    """On the CPU, token by token: the MLPs of the experts in `index`, added up with `shares`. Both are `[n, k]`."""
-    y = x.new_empty((len(x), last.out_features // experts))
-    stacks = *_stack(first, first.out_features // experts), *_stack(last, y.shape[1])
-    cpu._C.mixture(*stacks, activation, int8, *index.shape, index.contiguous(), shares.contiguous(), x.contiguous(), y)
-    return y
-
-
-def _linear(x: Tensor, index: Tensor, height: int, w: ResidentWeight, int8: bool) -> Tensor:
-    if not len(x):
-        return x.new_empty((0, height))
-    if w.is_tiled and x.dtype in cpu._DTYPES and (int8 or len(x) <= MOST_UNSORTED):
-        return _in_one_call(x, index, height, w, int8)
-    if x.is_cpu:  # an offloaded weight is repacked, and so only the chosen experts of it
-        return by_expert(
-            x, index, w.out_features // height, lambda part, e: ops._linear(part, one_expert(w, e, height), None, int8)
-        )
-    if w.input_scale is None:
-        return ops.gpu_expert_linear(x, w, index, height)
-    scaled, w = x * as_floats(w.input_scale)[index], w._replace(input_scale=None)
-    if x.dtype != torch.float16:
-        return ops.gpu_expert_linear(scaled.to(x.dtype), w, index, height)
-    excess = scaled.abs().amax(-1, keepdim=True).div_(2**15).clamp_(min=1)  # the scale may take x past fp16
-    return ops.gpu_expert_linear((scaled / excess).half(), w, index, height).mul_(excess)
-
-
-@torch.library.custom_op(
-    "hf_quant_plugin::expert_linear", mutates_args=(), schema=f"(Tensor x, bool int8, {_CALL}) -> Tensor"
-)
-def _linear_op(x: Tensor, int8: bool, index: Tensor, height: int, *weight: Any) -> Tensor:
-    return _linear(x, index, height, ResidentWeight(*weight), int8)
-
-
-@torch.library.custom_op(
-    "hf_quant_plugin::expert_input_grad", mutates_args=(), schema=f"(Tensor grad, {_CALL}) -> Tensor"
-)
-def _input_grad_op(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
-    w = ResidentWeight(*weight)
-    if not len(grad):
-        return grad.new_empty((0, w.in_features))
-    return by_expert(
-        grad, index, w.out_features // height, lambda part, e: ops._input_grad_op(part, *one_expert(w, e, height))
-    )
-
-
-@_linear_op.register_fake
-def _linear_shape(x: Tensor, int8: bool, index: Tensor, height: int, *weight: Any) -> Tensor:
-    return x.new_empty((x.shape[0], height))
-
-
-@_input_grad_op.register_fake
-def _input_grad_shape(grad: Tensor, index: Tensor, height: int, *weight: Any) -> Tensor:
-    return grad.new_empty((grad.shape[0], ResidentWeight(*weight).in_features))
-
-
-def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[2], *inputs[4:8])
-    ctx.height, ctx.sizes = inputs[3], inputs[8:]
-
-
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    index, *tensors = ctx.saved_tensors
-    call = (index, ctx.height, *tensors, *ctx.sizes)
-    return _input_grad_op(grad, *call), None, *(None for _ in call)
-
-
-_linear_op.register_autograd(_linear_backward, setup_context=_keep_packed_weight)
+from ..tensor.weight import KERNEL_TENSORS
+from . import ops
+from .backends import backend_for_product
+from .cpu.backend import MOST_UNSORTED, mixture  # noqa: F401
+from .differentiation import LinearMap, is_transforming, refuse_transformed
+from .resident import OP_SCHEMA, ResidentWeight, from_op_arguments
+from .stacks import by_expert, one_expert
 
 
 def expert_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
-    """`[n, height]`: row `i` is `x[i]` times the matrix of expert `index[i]`. No other expert is read."""
+    """Returns `[n, height]`, whose row `i` is `x[i]` times the matrix of expert `index[i]`. No other expert is read."""
     if x.shape != (*index.shape, w.in_features) or not x.is_floating_point():
         raise ValueError(
             f"The input is {x.dtype} {list(x.shape)}; these experts take floats {[*index.shape, w.in_features]}."
         )
-    device = "cpu" if x.is_cpu else x.device.type
-    if not x.is_meta and torch.is_autocast_enabled(device):
-        x = x.to(torch.get_autocast_dtype(device))
+    if index.dim() != 1 or w.out_features % height:
+        raise ValueError(
+            f"The index is {list(index.shape)}; experts of {height} outputs in a "
+            f"{w.out_features} x {w.in_features} weight take one index for each row."
+        )
+    x = ops.autocast_input(x)
+    if not torch.compiler.is_compiling() and is_transforming():
+        return _transformed_linear(x, w, index, height)
     if torch.is_grad_enabled() and x.requires_grad:
-        return _linear_op(x, False, index, height, *w)
-    if torch.compiler.is_compiling() or type(x) is not Tensor or x.is_meta or torch._C._get_tracing_state():
-        return _linear_op(x, int8, index, height, *w)
-    return _linear(x, index, height, w, int8)
+        return _linear_op(x, False, height, index, *w.op_arguments())
+    if ops.is_traced(x):
+        return _linear_op(x, int8, height, index, *w.op_arguments())
+    return _run_linear(x, w, index, height, int8)
+
+
+def _transformed_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int) -> Tensor:
+    for tensor in (x, index, w.qweight):
+        refuse_transformed(tensor, "packed experts", "Use torch.autograd, or load the experts dense with skip.")
+    stack = (height, index, *w.op_arguments())
+    return LinearMap.apply(x, lambda x: _linear_op(x, False, *stack), lambda grad: _input_grad_op(grad, *stack))
+
+
+def _run_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
+    if not len(x):
+        return x.new_empty((0, height))
+    w = ops.in_device_layout(w)
+    return backend_for_product(w).expert_linear(x, w, index, height, int8)
+
+
+_STACK_SCHEMA = f"int height, Tensor index, {OP_SCHEMA}"
+
+
+@torch.library.custom_op(
+    "hf_quant_plugin::expert_linear", mutates_args=(), schema=f"(Tensor x, bool int8, {_STACK_SCHEMA}) -> Tensor"
+)
+def _linear_op(x: Tensor, int8: bool, height: int, index: Tensor, *weight: object) -> Tensor:
+    return _run_linear(x, from_op_arguments(weight), index, height, int8)
+
+
+@torch.library.custom_op(
+    "hf_quant_plugin::expert_input_grad", mutates_args=(), schema=f"(Tensor grad, {_STACK_SCHEMA}) -> Tensor"
+)
+def _input_grad_op(grad: Tensor, height: int, index: Tensor, *weight: object) -> Tensor:
+    w = from_op_arguments(weight)
+    if not len(grad):
+        return grad.new_empty((0, w.in_features))
+
+    def product(part: Tensor, expert: int) -> Tensor:
+        return ops.input_grad_op(part, *one_expert(w, expert, height).op_arguments())
+
+    return by_expert(grad, index, w.out_features // height, product)
+
+
+@_linear_op.register_fake
+def _linear_shape(x: Tensor, int8: bool, height: int, index: Tensor, *weight: object) -> Tensor:
+    return x.new_empty((x.shape[0], height))
+
+
+@_input_grad_op.register_fake
+def _input_grad_shape(grad: Tensor, height: int, index: Tensor, *weight: object) -> Tensor:
+    return grad.new_empty((grad.shape[0], from_op_arguments(weight).in_features))
+
+
+def _save_stack(ctx: ops.GradContext, stack: Sequence[object]) -> None:
+    height, *index_and_weight = stack
+    ops.save_arguments(ctx, [*index_and_weight, height], tensor_count=1 + len(KERNEL_TENSORS))
+
+
+def _saved_stack(ctx: ops.GradContext) -> tuple[object, ...]:
+    *index_and_weight, height = ops.saved_arguments(ctx)
+    return height, *index_and_weight
+
+
+def _linear_context(ctx: ops.GradContext, inputs: Sequence[object], output: Tensor) -> None:
+    _x, _int8, *stack = inputs
+    _save_stack(ctx, stack)
+
+
+def _linear_backward(ctx: ops.GradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    stack = _saved_stack(ctx)
+    return _input_grad_op(grad, *stack), None, *(None for _ in stack)
+
+
+def _input_grad_context(ctx: ops.GradContext, inputs: Sequence[object], output: Tensor) -> None:
+    _grad, *stack = inputs
+    _save_stack(ctx, stack)
+
+
+def _input_grad_backward(ctx: ops.GradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    stack = _saved_stack(ctx)
+    return _linear_op(grad, False, *stack), *(None for _ in stack)
+
+
+_linear_op.register_autograd(_linear_backward, setup_context=_linear_context)
+_input_grad_op.register_autograd(_input_grad_backward, setup_context=_input_grad_context)

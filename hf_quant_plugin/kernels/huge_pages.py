@@ -24,7 +24,7 @@ def trim_heap() -> None:
 
 
 def empty_words(shape: tuple[int, ...]) -> Tensor:
-    """An int32 tensor on the CPU. Most weights are smaller than a huge page, so they share slabs."""
+    """Allocates an int32 tensor on the CPU. Most weights are smaller than a huge page, so they share slabs."""
     global _latest
     count = math.prod(shape)
     if 4 * count < _SMALLEST or not hasattr(mmap, "MADV_HUGEPAGE"):

@@ -1,4 +1,4 @@
-"""The plain-torch path, for any device. It never rounds activations."""
+"""The plain-torch back end, for any device and any codebook. It never rounds activations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..tensor.weight import QuantWeight, row_slabs
-from .resident import ResidentWeight, as_bytes, as_floats
+from ..tensor.codebooks import CODEBOOKS
+from ..tensor.groups import row_slabs
+from .interface import Backend
+from .resident import ResidentWeight, from_stream
+from .resident import to_stream as to_resident  # noqa: F401
+from .stacks import by_expert, one_expert, with_input_scales
 
 # The most dense values that exist at once.
 SLAB_ELEMENTS = 1 << 21
@@ -20,23 +24,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def to_resident(weight: QuantWeight) -> ResidentWeight:
-    input_scale = None if weight.input_scale is None else as_bytes(weight.input_scale)
-    sizes = (weight.out_features, weight.in_features, weight.bits, weight.group_size)
-    zero_point = weight.zero_point
-    if zero_point is not None and zero_point.is_floating_point():
-        zero_point = as_bytes(zero_point)
-    return ResidentWeight(weight.qweight, as_bytes(weight.scale), zero_point, input_scale, *sizes)
-
-
-def to_stored(w: ResidentWeight) -> QuantWeight:
-    input_scale = None if w.input_scale is None else as_floats(w.input_scale)
-    return QuantWeight(w.qweight, as_floats(w.scale), w.zeros(), input_scale, w.in_features, w.bits, w.group_size)
-
-
 def rows(w: ResidentWeight, index: Tensor) -> Tensor:
-    """fp32 `[len(index), in]`."""
-    return to_stored(w).rows(index).dequantize().mul_(w.gain)
+    """Dequantizes some rows, as fp32 `[len(index), in]`."""
+    return from_stream(w).rows(index).dequantize().mul_(w.gain)
 
 
 def dense_slab(lookup: RowLookup, w: ResidentWeight, slab: slice) -> Tensor:
@@ -48,7 +38,7 @@ def slabs(w: ResidentWeight) -> list[slice]:
 
 
 def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, lookup: RowLookup = rows) -> Tensor:
-    """`x @ w.T + bias`, summed in fp32 one slab of the weight at a time."""
+    """Returns `x @ w.T + bias`, summed in fp32 one slab of the weight at a time."""
     inputs = x.to(torch.promote_types(x.dtype, torch.float32))
     y = x.new_empty((*x.shape[:-1], w.out_features))
     with torch.autocast(x.device.type, enabled=False):
@@ -59,7 +49,7 @@ def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, lookup: RowLookup 
 
 
 def input_grad(grad: Tensor, w: ResidentWeight, lookup: RowLookup = rows) -> Tensor:
-    """`grad @ w`, in the same way."""
+    """Returns `grad @ w`, summed in fp32 one slab of the weight at a time."""
     flat = grad.reshape(-1, w.out_features).to(torch.promote_types(grad.dtype, torch.float32))
     total = flat.new_zeros((flat.shape[0], w.in_features))
     for slab in slabs(w):
@@ -68,7 +58,10 @@ def input_grad(grad: Tensor, w: ResidentWeight, lookup: RowLookup = rows) -> Ten
 
 
 def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int) -> Tensor:
-    """`x[i]` times the `height` rows of expert `expert_index[i]`. No shape depends on the indices' values."""
+    """Multiplies `x[i]` by expert `expert_index[i]`, with no wait for the device.
+
+    The stack has no input scale. An index that names no expert gives zeros.
+    """
     experts = w.out_features // height
     inputs = x.to(torch.promote_types(x.dtype, torch.float32))
     y = x.new_zeros((len(x), height))
@@ -84,3 +77,22 @@ def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: in
                 dense = rows(w, expert * height + torch.arange(slab.start, slab.stop, device=x.device))
                 y[tokens, slab] = torch.where(chosen, inputs[tokens] @ dense.to(inputs.dtype).T, y[tokens, slab])
     return y
+
+
+def _stack_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
+    if not x.is_cpu:
+        return with_input_scales(expert_linear, x, w, index, height)
+    return by_expert(x, index, w.out_features // height, lambda part, e: linear(part, one_expert(w, e, height), None))
+
+
+BACKEND = Backend(
+    device_type=None,
+    is_on_device=lambda tensor: True,
+    codebooks=CODEBOOKS,
+    name=lambda device, w: "torch",
+    linear=lambda x, w, bias, int8: linear(x, w, bias),
+    input_grad=input_grad,
+    rows=rows,
+    expert_linear=_stack_linear,
+    takes_shared_scales=True,
+)

@@ -1,59 +1,169 @@
 """A weight as a layer holds it in memory."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..tensor.weight import KERNEL_TENSORS
+from ..tensor.codebooks import CODEBOOKS
+from ..tensor.weight import EXTRA_TENSORS, KERNEL_TENSORS, QuantWeight
+
+# How a torch op declares a weight. `op_arguments` and `from_op_arguments` convert to and from this order.
+OP_SCHEMA = ", ".join(
+    [f"Tensor? {name}" for name in KERNEL_TENSORS]
+    + ["int out_features", "int in_features", "int bits", "int group_size", "float gain", "str codebook"]
+)
+
+
+class Layout(Enum):
+    """How a weight's tensors are arranged."""
+
+    STREAM = "stream"  # a checkpoint's: `qweight` is [out, words], with one bit stream for each row
+    TILES = "tiles"  # the CPU kernel's: `qweight` is [tiles, blocks, bits, 8], as cpu/csrc/kernel.h describes
+
+
+def layout_of(qweight: Tensor) -> Layout:
+    """Reads the layout from the codes themselves.
+
+    A layer cannot remember it, as accelerate, FSDP2 and `functional_call` swap tensors without telling the layer.
+    """
+    return Layout.TILES if qweight.ndim == 4 else Layout.STREAM
 
 
 class ResidentWeight(NamedTuple):
-    """The tensors of a `QuantWeight` in either layout, with what their shapes do not tell.
+    """The tensors of a `QuantWeight` in a back end's layout, with the sizes that their shapes do not tell.
 
-    The tensors say which layout they are in. A 2-D `qweight` is the checkpoint's, and a 4-D one is
-    the CPU kernel's. Scales are held as bytes (see `as_bytes`), or as floats straight from a file, and
-    so are float zero points. An `input_order` is not here: the layer applies it.
+    Floats are held as bytes (see `as_bytes`), unless they come straight from a file.
+    An `input_order` is not here, since the layer applies it.
     """
 
     qweight: Tensor
     scale: Tensor
     zero_point: Tensor | None
     input_scale: Tensor | None
+    extra: Mapping[str, Tensor]
     out_features: int
     in_features: int
     bits: int
     group_size: int
-    gain: float = 1.0  # multiplies the whole weight, and is not saved
+    gain: float  # multiplies the whole weight, and is not saved
+    codebook: str
+    layout: Layout
 
     @property
     def is_tiled(self) -> bool:
-        return self.qweight.dim() == 4
+        return self.layout is Layout.TILES
 
     @property
     def shares_scales(self) -> bool:
-        """See `QuantWeight.shares_scales`. Only the plain-torch path runs such a weight."""
-        return not self.is_tiled and self.scale.shape[0] != self.out_features
+        """See `QuantWeight.shares_scales`."""
+        return self.layout is Layout.STREAM and self.scale.shape[0] != self.out_features
 
-    def zeros(self) -> Tensor | None:
-        """`zero_point` in its own dtype: uint8 for fixed point, or floats."""
+    def tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors that are present, by name."""
+        found = {"qweight": self.qweight, "scale": self.scale, "zero_point": self.zero_point, **self.extra}
+        found["input_scale"] = self.input_scale
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "ResidentWeight":
+        """Returns a copy in which `tensors`, in the same layout, replace those of the same names."""
+        found = {**self.tensors(), **tensors}
+        return self._replace(
+            qweight=found["qweight"],
+            scale=found["scale"],
+            zero_point=found.get("zero_point"),
+            input_scale=found.get("input_scale"),
+            extra={name: found[name] for name in self.extra},
+        )
+
+    def zero_points(self) -> Tensor | None:
+        """Returns `zero_point` in its own dtype: uint8 for fixed point, or floats."""
         zero_point = self.zero_point
-        return as_floats(zero_point) if zero_point is not None and zero_point.dim() > 2 + self.is_tiled else zero_point
+        # Only floats as bytes have an axis more than the groups have.
+        group_axes = 3 if self.is_tiled else 2
+        return as_floats(zero_point) if zero_point is not None and zero_point.ndim > group_axes else zero_point
 
-    def tensors(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in KERNEL_TENSORS}
+    def op_tensors(self) -> list[Tensor | None]:
+        tensors = self.tensors()
+        return [tensors.get(name) for name in KERNEL_TENSORS]
+
+    def op_arguments(self) -> tuple[Tensor | int | float | str | None, ...]:
+        sizes = (self.out_features, self.in_features, self.bits, self.group_size)
+        return (*self.op_tensors(), *sizes, self.gain, self.codebook)
+
+
+def from_op_arguments(arguments: Sequence[Any]) -> ResidentWeight:
+    """The inverse of `ResidentWeight.op_arguments`."""
+    *values, out_features, in_features, bits, group_size, gain, codebook = arguments
+    tensors = dict(zip(KERNEL_TENSORS, values, strict=True))
+    return ResidentWeight(
+        qweight=tensors["qweight"],
+        scale=tensors["scale"],
+        zero_point=tensors["zero_point"],
+        input_scale=tensors["input_scale"],
+        extra=extra_tensors(tensors),
+        out_features=out_features,
+        in_features=in_features,
+        bits=bits,
+        group_size=group_size,
+        gain=gain,
+        codebook=codebook,
+        layout=layout_of(tensors["qweight"]),
+    )
+
+
+def extra_tensors(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Picks out those that belong to a codebook."""
+    return {name: tensor for name in EXTRA_TENSORS if (tensor := tensors.get(name)) is not None}
+
+
+def to_stream(weight: QuantWeight) -> ResidentWeight:
+    """Holds a weight in the checkpoint's own layout, with no copy."""
+    held = {name: as_bytes(t) if t.is_floating_point() else t for name, t in weight.tensors().items()}
+    return ResidentWeight(
+        qweight=held["qweight"],
+        scale=held["scale"],
+        zero_point=held.get("zero_point"),
+        input_scale=held.get("input_scale"),
+        extra=extra_tensors(held),
+        out_features=weight.out_features,
+        in_features=weight.in_features,
+        bits=weight.bits,
+        group_size=weight.group_size,
+        gain=1.0,
+        codebook=weight.codebook,
+        layout=Layout.STREAM,
+    )
+
+
+def from_stream(w: ResidentWeight) -> QuantWeight:
+    """The inverse of `to_stream`. The gain is left out."""
+    dtypes = CODEBOOKS[w.codebook].extra_tensors
+    return QuantWeight(
+        qweight=w.qweight,
+        scale=as_floats(w.scale),
+        zero_point=w.zero_points(),
+        input_scale=None if w.input_scale is None else as_floats(w.input_scale),
+        in_features=w.in_features,
+        bits=w.bits,
+        group_size=w.group_size,
+        codebook=w.codebook,
+        extra={name: t if t.dtype == dtypes[name] else t.view(dtypes[name]).squeeze(-1) for name, t in w.extra.items()},
+    )
 
 
 def as_bytes(values: Tensor) -> Tensor:
-    """float `[...]` -> uint8 `[..., itemsize]`.
+    """Views floats `[...]` as uint8 `[..., itemsize]`.
 
-    Casts of a model leave integers alone, and `model.dtype` passes over them.
+    A cast of the model then leaves them alone, and `model.dtype` passes over them.
     """
     return values.contiguous().view(-1).view(torch.uint8).view(*values.shape, values.element_size())
 
 
 def as_floats(values: Tensor) -> Tensor:
-    """The inverse of `as_bytes`. Floats pass through."""
+    """The inverse of `as_bytes`, for fp16 and fp32. Floats pass through."""
     if values.is_floating_point():
         return values
     return values.view(torch.float16 if values.shape[-1] == 2 else torch.float32).squeeze(-1)

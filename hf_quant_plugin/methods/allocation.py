@@ -11,7 +11,7 @@ class Option(NamedTuple):
 
 
 def allocate(units: Sequence[Mapping[int, Option]], budget: float) -> list[int]:
-    """One width for each unit. All start at their narrowest, then the best upgrade that fits is taken."""
+    """Chooses a width for each unit. All start at their narrowest, then the best upgrade that fits is taken."""
     chosen = [min(options) for options in units]
     left = budget - sum(options[bits].size for options, bits in zip(units, chosen, strict=True))
     upgrades: list[tuple[float, int]] = []

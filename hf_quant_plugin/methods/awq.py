@@ -15,7 +15,7 @@ _LARGEST_SCALE = 64.0  # keeps folded weights well inside fp16
 _CLIP_STEPS = (0.0, 0.4, 0.8, 1.3, 2.0, 3.0)  # of the grid, cut from one end of a group's range
 
 
-def _rounded(groups: Tensor, scheme: Scheme) -> Tensor:
+def _round_groups(groups: Tensor, scheme: Scheme) -> Tensor:
     grid = full_range(groups, scheme)
     return nearest_codes(groups, grid, scheme).sub_(grid.zero).mul_(grid.scale)
 
@@ -23,12 +23,15 @@ def _rounded(groups: Tensor, scheme: Scheme) -> Tensor:
 def search_scale(
     layers: Sequence[tuple[Tensor, Scheme]], hessian: Tensor, shared: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`[in]`, for layers that share an input. `shared` evens out inputs that must have the same scale."""
+    """Returns the `[in]` scale with the least output error, for layers that share an input.
+
+    `shared` evens out the inputs that must have the same scale.
+    """
 
     def loss(scale: Tensor) -> float:
         total = 0.0
         for weight, scheme in layers:
-            error = _rounded(in_groups(weight * scale, scheme.group_size), scheme).flatten(1)[:, : len(scale)]
+            error = _round_groups(in_groups(weight * scale, scheme.group_size), scheme).flatten(1)[:, : len(scale)]
             error = error.div(scale).sub_(weight)
             total += (error @ hessian).mul_(error).sum().item()
         return total
@@ -45,14 +48,14 @@ def search_scale(
 
 
 def search_clip(weight: Tensor, scheme: Scheme, hessian: Tensor) -> Tensor:
-    """`[out, groups, 2]`: the lowest and highest value to keep in each group."""
+    """Returns `[out, groups, 2]`: the lowest and highest value to keep in each group."""
     size = scheme.group_size
     groups = in_groups(weight, size).transpose(0, 1).contiguous()  # [groups, out, size]
     own = [hessian[start : start + size, start : start + size] for start in range(0, len(hessian), size)]
     blocks = torch.stack([pad(block, (0, size - len(block)) * 2) for block in own])
 
     def loss(limits: Tensor) -> Tensor:
-        error = _rounded(groups.clamp(limits[..., :1], limits[..., 1:]), scheme).sub_(groups)
+        error = _round_groups(groups.clamp(limits[..., :1], limits[..., 1:]), scheme).sub_(groups)
         return (error @ blocks).mul_(error).sum(-1, keepdim=True)
 
     whole = torch.stack([groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)], -1)

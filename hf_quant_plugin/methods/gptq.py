@@ -23,7 +23,7 @@ class Factor(NamedTuple):
 
 
 def factorise(hessian: Tensor, size: Tensor | None = None) -> Factor:
-    """Damping rises until the Hessian has a Cholesky factor. It also gives dead inputs a weight.
+    """Returns the Cholesky factor of the inverse Hessian. Damping rises until there is one.
 
     These matrices are the peak of a calibration's memory, so the result takes the place of `hessian`.
     Damping is relative to `size`, which is the mean of the diagonal unless this is a part of a larger Hessian.
@@ -47,7 +47,7 @@ def factorise(hessian: Tensor, size: Tensor | None = None) -> Factor:
 
 
 def _invert(lower: Tensor) -> None:
-    """In place, by halves, which is a third of the work of solving for the identity."""
+    """Inverts a triangular matrix in place, by halves. That is a third of the work of solving for the identity."""
     solve, half = partial(torch.linalg.solve_triangular, upper=False), len(lower) // 2
     if half < _COLUMNS_AT_ONCE:
         lower.copy_(solve(lower, torch.eye(len(lower), device=lower.device)))
@@ -60,7 +60,9 @@ def _invert(lower: Tensor) -> None:
 
 
 def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = None) -> Rounding:
-    """With X the layer's inputs now and X0 the dense model's, `drift` is `weight @ (X0 - X)' X`.
+    """Rounds one input at a time, and passes each one's error on to the inputs that are left.
+
+    With X the layer's inputs now and X0 the dense model's, `drift` is `weight @ (X0 - X)' X`.
 
     Groups are static, so the order of the columns leaves no trace in the result.
     """

@@ -11,7 +11,7 @@ _NORM, _BETA, _BETA_GROWTH, _STEPS = 0.7, 10.0, 1.01, 20
 
 
 def _shrink(error: Tensor, beta: float) -> Tensor | float:
-    """The proximal operator of the norm: the part of `error` that counts as outliers."""
+    """Returns the part of `error` that counts as outliers. This is the proximal operator of the norm."""
     size = error.abs()
     if size.max() ** (2 - _NORM) <= 1 / beta:  # the usual case, and the power below is slow
         return 0.0

@@ -6,7 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..tensor.codebooks import require_codebook
 from ..tensor.packing import pack
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight, all_finite, in_groups, sum_groups
 from .grid import Grid, fit_grid, reciprocal, round_to_grid
 from .search import search_range
@@ -17,7 +19,8 @@ _SMALL_CHANGE = 0.4
 
 
 def rescale_weight(weight: QuantWeight, factor: float) -> QuantWeight:
-    """`weight * factor`, with the same codes."""
+    """Returns `weight * factor`, with the same codes."""
+    require_codebook(weight.codebook, [UNIFORM], "Editing a weight")
     if weight.input_scale is not None:
         return replace(weight, input_scale=weight.input_scale * factor)
     scale = weight.scale.float() * factor
@@ -25,7 +28,7 @@ def rescale_weight(weight: QuantWeight, factor: float) -> QuantWeight:
 
 
 def uniform_factor(old: Tensor, new: Tensor) -> float | None:
-    """The number that `old` was multiplied by to give `new`, if there is one."""
+    """Returns the number that `old` was multiplied by to give `new`, if there is one."""
     at = old.abs().argmax()
     factor = (new.flatten()[at].double() / old.flatten()[at].double()).item()
     if factor == 0 or not math.isfinite(factor):
@@ -36,11 +39,12 @@ def uniform_factor(old: Tensor, new: Tensor) -> float | None:
 
 
 def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: bool = False) -> QuantWeight:
-    """`values` under the scheme of `weight`. A group with nothing `changed` in it keeps its grid and codes.
+    """Rounds `values` to the scheme of `weight`. A group with nothing `changed` in it keeps its grid and codes.
 
     The old values lie on the grid, so a small change to them would be rounded away. `unbiased` keeps it on
     average, by rounding such groups at random, for a larger error in each value.
     """
+    require_codebook(weight.codebook, [UNIFORM], "Editing a weight")
     if not all_finite(values):
         raise ValueError("Cannot write NaN or infinite values to a quantized weight. It is unchanged.")
     if (order := weight.input_order) is not None:
@@ -58,7 +62,7 @@ def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: b
 
     values = torch.where(weight.per_input(touched), values, weight.dequantize())
     if unbiased:
-        values, dithered = _dithered(weight, values, touched)
+        values, dithered = _add_dither(weight, values, touched)
         touched &= ~dithered
     grid = Grid(weight.scale.float(), zero)
     if touched.any():
@@ -69,9 +73,11 @@ def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: b
     return replace(result, zero_point=grid.zero) if has_floats else result
 
 
-def _dithered(weight: QuantWeight, values: Tensor, touched: Tensor) -> tuple[Tensor, Tensor]:
-    """Adds up to half a step of seeded noise to the groups that moved little and still fit their grid. Gives the
-    values, and those groups."""
+def _add_dither(weight: QuantWeight, values: Tensor, touched: Tensor) -> tuple[Tensor, Tensor]:
+    """Adds up to half a step of seeded noise to the groups that moved little and still fit their grid.
+
+    Returns the values, and a mask of those groups.
+    """
     step = weight.per_input(weight.scale.float()) * (1.0 if weight.input_scale is None else weight.input_scale)
     moved = (values - weight.dequantize()).mul_(reciprocal(step))
     size = (

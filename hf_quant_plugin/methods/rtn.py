@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..tensor.codebooks.uniform import symmetric_zero_point
 from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, reciprocal, round_to_grid, storable_zero
 
 
 def full_range(groups: Tensor, scheme: Scheme, fractional: bool = False) -> Grid:
-    """The grid that leaves no value more than half a step from a level."""
+    """Returns the grid that leaves no value more than half a step from a level."""
+    middle = symmetric_zero_point(scheme.bits)
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
     if scheme.bits == 1:
         # Two levels serve best near the means of the two halves, not at the extremes.
@@ -17,11 +19,11 @@ def full_range(groups: Tensor, scheme: Scheme, fractional: bool = False) -> Grid
         scale = high / scheme.max_code - low / scheme.max_code
         return Grid(scale, storable_zero(-low * reciprocal(scale), scheme, fractional))
     if scheme.bits == 1:
-        return Grid(high - low, torch.full_like(low, scheme.middle))
+        return Grid(high - low, torch.full_like(low, middle))
     # There is one more level below zero than above it. The scale's sign gives it to the longer side.
     longer, shorter = torch.maximum(high, -low), torch.minimum(high, -low)
-    size = torch.maximum(longer / scheme.middle, shorter / (scheme.middle - 0.5))
-    return Grid(torch.where(high > -low, -size, size), torch.full_like(size, scheme.middle))
+    size = torch.maximum(longer / middle, shorter / (middle - 0.5))
+    return Grid(torch.where(high > -low, -size, size), torch.full_like(size, middle))
 
 
 def rtn(weight: Tensor, scheme: Scheme) -> QuantWeight:

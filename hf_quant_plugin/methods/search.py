@@ -13,7 +13,7 @@ _REFINEMENTS = 2
 
 
 def _least_squares(values: Tensor, importance: Tensor, grid: Grid, scheme: Scheme, fractional: bool) -> Grid:
-    """The best grid for the codes that `grid` gives."""
+    """Refits a grid to the codes that `grid` gives, by weighted least squares."""
     steps = nearest_codes(values, grid, scheme).sub_(grid.zero)
     weighted = steps * importance
     cross, square = (weighted * values).sum(-1, keepdim=True), steps.mul_(weighted).sum(-1, keepdim=True)
@@ -28,7 +28,7 @@ def _least_squares(values: Tensor, importance: Tensor, grid: Grid, scheme: Schem
 
 
 def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional: bool) -> Grid:
-    """`importance` weighs each value's squared error, and broadcasts to `groups`."""
+    """Finds each group's grid. `importance` weighs each value's squared error, and broadcasts to `groups`."""
     start = full_range(groups, scheme, fractional)
     values = groups * reciprocal(start.scale)  # in steps of the first grid, so that no square overflows
     root = importance.sqrt()
@@ -54,16 +54,16 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
 
 
 def quantize_with_range_search(weight: Tensor, scheme: Scheme) -> QuantWeight:
-    """The best that needs neither data nor an input scale: for a layer that calibration does not reach."""
+    """Rounds as well as can be done with neither data nor an input scale, for a layer that no sample reaches."""
 
     def fit(groups: Tensor, _: slice) -> Grid:
-        return search_range(groups, standing_out(groups), scheme, fractional=False)
+        return search_range(groups, outlier_importance(groups), scheme, fractional=False)
 
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit))
 
 
-def standing_out(groups: Tensor) -> Tensor:
-    """An importance for each weight: one that stands out from its group is seldom an accident."""
+def outlier_importance(groups: Tensor) -> Tensor:
+    """Gives more importance to a weight that stands out from its group, which is seldom an accident."""
     relative = groups.abs()
     relative.mul_(reciprocal(relative.mean(-1, keepdim=True)))
     return relative.square_().mul_(0.5).add_(1)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, float_slabs, reciprocal, round_to_grid
-from .search import search_range, standing_out
+from .search import outlier_importance, search_range
 
 _BALANCING_ROUNDS = 3
 _LARGEST_INPUT_SCALE = 16.0
 
 
 def _column_sizes(weight: Tensor) -> Tensor:
-    """`[in]`: the column factors that balance the matrix's rows and columns (Sinkhorn-Knopp), around 1.
+    """Returns the `[in]` column factors, around 1, that balance the matrix's rows and columns (Sinkhorn-Knopp).
 
     Sizes are means of `|w|^0.5`. A standard deviation would follow the few very large weights.
     """
@@ -38,7 +38,7 @@ def sinq(weight: Tensor, scheme: Scheme) -> QuantWeight:
     column_importance = input_scale.pow(-2)
 
     def fit(groups: Tensor, columns: slice) -> Grid:
-        importance = standing_out(groups).mul_(column_importance[columns].view(groups.shape[1:]))
+        importance = outlier_importance(groups).mul_(column_importance[columns].view(groups.shape[1:]))
         return search_range(groups, importance, scheme, fractional=True)
 
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit, input_scale), input_scale)

@@ -5,7 +5,7 @@ Only the layer's class and its weight change, so its hooks, its attributes and a
 """
 
 from functools import cache
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 from .experts import restore_stacks
-from .layer import ANCHOR, QuantLayer, QuantState
+from .layer import QuantLayer
+from .packed_module import ANCHOR
+from .state import QuantState
 
 
 class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override]
@@ -38,9 +40,7 @@ _KINDS: dict[type, type] = {nn.Linear: QuantLinear, Conv1D: QuantConv1D, nn.Embe
 DENSE_KINDS = tuple(_KINDS)
 LINEAR_KINDS = (nn.Linear, Conv1D)
 # What a quantized layer adds to a dense one. A subclass that uses one of these names stays dense.
-_RESERVED_NAMES = frozenset(
-    {*TENSOR_NAMES, "quant", *vars(QuantLayer)} - {*dir(nn.Module), "weight", "__annotations__"}
-)
+_RESERVED_NAMES = frozenset({*TENSOR_NAMES, "quant", *dir(QuantLayer)} - {*dir(nn.Module), "weight", "__annotations__"})
 
 
 @cache
@@ -49,18 +49,19 @@ def _quantized_class(dense: type) -> type:
         return _KINDS[dense]
     kind = next(quantized for base, quantized in _KINDS.items() if issubclass(dense, base))
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank_layer, (dense,), self.__getstate__()  # pickle cannot find this class by name
 
     # With the subclass first, its `super().forward` reaches the kernel.
     return type(f"Quant{dense.__name__}", (dense, kind), {"__reduce_ex__": reduce})
 
 
-def _blank_layer(dense: type) -> Any:
+def _blank_layer(dense: type) -> object:
     return object.__new__(_quantized_class(dense))
 
 
-def can_pack(module: Any) -> bool:
+def can_pack(module: nn.Module) -> bool:
+    """Whether a module is a linear layer or an embedding, with a plain matrix of its own."""
     weight = module._parameters.get("weight")
     return (
         isinstance(module, DENSE_KINDS)
@@ -76,33 +77,38 @@ def is_transposed(module: nn.Module) -> bool:
     return isinstance(module, Conv1D)
 
 
-def matrix_shape(module: Any) -> tuple[int, int]:
-    """`[out, in]` of a layer's weight."""
-    rows, columns = module.weight.shape
+def matrix_shape(module: nn.Module) -> tuple[int, int]:
+    """Returns `[out, in]` of a layer's weight."""
+    rows, columns = cast(Tensor, module.weight).shape
     return (columns, rows) if is_transposed(module) else (rows, columns)
 
 
-def quantize_layer(module: Any, weight: QuantWeight) -> QuantLayer:
+def quantize_layer(module: nn.Module, weight: QuantWeight) -> QuantLayer:
     """Gives `module` the tensors of `weight`, in a checkpoint's layout, in place of its dense one."""
-    dtype = module.weight.dtype
+    dtype = cast(Tensor, module.weight).dtype
     if "weight" in module._parameters:
         del module._parameters["weight"]
-        module.__class__ = _quantized_class(module.__class__)
+        dense_class: type = type(module)
+        module.__class__ = _quantized_class(dense_class)
     layer = cast(QuantLayer, module)
-    layer.quant = QuantState(weight.out_features, weight.in_features, weight.bits, weight.group_size, dtype)
+    layer.quant = QuantState.of(weight, dtype)
     layer.hold(weight.tensors())
     return layer
 
 
 def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
-    """`model.dtype` is that of the first float parameter. With the embeddings packed there may be none,
-    or only one kept in fp32, or an offloaded scale; an empty parameter, which is never saved, then stands first."""
+    """Keeps `model.dtype` right, which is that of the first float parameter.
+
+    With the embeddings packed there may be none, or only one kept in fp32, or an offloaded scale.
+    An empty parameter, which is never saved, then stands first.
+    """
     if next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
         next(module for module in model.modules() if isinstance(module, QuantLayer)).anchor(dtype)
 
 
 def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, QuantLayer)]
+    """Turns every packed layer back into a dense one. Tied layers stay tied."""
+    layers = [module for module in model.modules() if isinstance(module, QuantLayer)]
     if any(layer.resident().qweight.is_meta for layer in layers):
         raise RuntimeError("Part of this model is offloaded. Load it without offloading to dequantize it.")
     restore_stacks(model, dtype)
@@ -113,6 +119,7 @@ def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:
             weights[id(layer.quant)] = nn.Parameter(layer.dense(dtype))
         weight = weights[id(layer.quant)]
         del layer.quant
-        layer.__class__ = next(base for base in type(layer).__bases__ if not issubclass(base, QuantLayer))
+        dense_class: type = next(base for base in type(layer).__bases__ if not issubclass(base, QuantLayer))
+        layer.__class__ = dense_class
         others = {name: value for name, value in layer._parameters.items() if name not in (*TENSOR_NAMES, ANCHOR)}
         layer._parameters = {"weight": weight, **others}

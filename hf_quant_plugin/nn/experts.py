@@ -10,26 +10,30 @@ from torch.nn.functional import pad
 
 from ..compat.experts import use_batched_products, use_own_products
 from ..kernels import ops
-from ..kernels.experts import expert_linear, one_expert
+from ..kernels.experts import expert_linear
+from ..kernels.stacks import one_expert
 from ..structure.stacks import StackLayout, packed_name
 from ..tensor.weight import QuantWeight, in_input_order
-from .layer import QuantLayer, QuantState
-from .stack_view import StackView
+from .layer import QuantLayer
+from .stack_view import Experts, StackView
+from .state import QuantState
 
 
 class QuantExperts(QuantLayer):
     """Holds `[experts * height, in]` as one weight, whose `input_scale` and `input_order` are `[experts, in]`."""
 
+    is_editable = False
+
     def __init__(self, layout: StackLayout, weight: QuantWeight, dtype: torch.dtype) -> None:
         super().__init__()
         self.layout, self.bias = layout, None
-        self.quant = QuantState(*layout.packed_shape, weight.bits, weight.group_size, dtype)
+        self.quant = QuantState.of(weight, dtype)
         self.hold(weight.tensors())
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
-        """`[n, in]`, and the expert of each row -> `[n, rows]`."""
+        """Multiplies each row of `x` by the expert that `index` names for it: `[n, in]` -> `[n, rows]`."""
         rows, height = self.layout.rows, self.layout.height
-        if (order := self._parameters.get("input_order")) is not None:
+        if (order := self.order) is not None:
             x = x.gather(1, order[index].long())
         y = expert_linear(x, self.resident(), index, height, self.quant.int8_activations and not self.training)
         return y if rows == height else y[:, :rows].contiguous()
@@ -43,15 +47,15 @@ class QuantExperts(QuantLayer):
         return self.quant.loading
 
     def expert(self, number: int) -> QuantWeight:
-        """One expert's `[rows, in]`, in a checkpoint's layout."""
+        """Returns one expert's `[rows, in]`, in a checkpoint's layout."""
         weight = ops.to_stored(one_expert(self.resident(), number, self.layout.height)).rows(slice(self.layout.rows))
         return replace(weight, input_order=self._order_of(number))
 
     def _order_of(self, number: int) -> Tensor | None:
-        return None if (order := self._parameters.get("input_order")) is None else order[number]
+        return None if (order := self.order) is None else order[number]
 
     def matrices(self, index: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        """`[*index.shape, rows, in]`, or all the experts'."""
+        """Dequantizes the experts in `index`, or all of them, as `[*index.shape, rows, in]`."""
         w, (experts, rows, columns, _) = self.resident(), self.layout
         if w.qweight.is_meta:
             raise RuntimeError("These packed experts are offloaded, so their values cannot be read. Name them in skip.")
@@ -67,10 +71,6 @@ class QuantExperts(QuantLayer):
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, self.dense(x.dtype), bias)
-
-    def write(self, values: Tensor) -> None:
-        if not self.is_loading:
-            raise RuntimeError("Packed experts cannot be written to. Call model.dequantize() first.")
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -90,43 +90,42 @@ class QuantExperts(QuantLayer):
 
 
 def stack_weights(weights: Sequence[QuantWeight]) -> QuantWeight:
-    """One weight for each expert -> the weight of their stack."""
+    """Joins one weight for each expert into the weight of their stack."""
     first = weights[0]
     if len({(w.scheme, w.out_features, w.in_features) for w in weights}) > 1:
         raise ValueError("The experts of one stack must have the same shape, bits, group size and symmetry.")
     if any(w.shares_scales for w in weights):
         raise ValueError("Experts whose groups run along their outputs cannot be stacked.")
     short = -first.out_features % 8
-    fields: dict[str, Any] = {
-        name: torch.cat([pad(getattr(w, name), (0, 0, 0, short)) for w in weights])
-        for name in ("qweight", "scale", "zero_point")
-        if getattr(first, name) is not None
+    fields = {
+        name: torch.cat([pad(w.tensors()[name], (0, 0, 0, short)) for w in weights]) for name in first.row_tensors()
     }
     straight = torch.arange(first.in_features, dtype=torch.int32, device=first.qweight.device)
     for name, absent in (("input_scale", torch.ones_like(straight, dtype=torch.float32)), ("input_order", straight)):
         values = [getattr(w, name) for w in weights]
         if any(each is not None for each in values):
             fields[name] = torch.stack([absent if each is None else each for each in values])
-    return replace(first, **fields)
+    return first.with_tensors(fields)
 
 
 def each_matrix(stack: Tensor, layout: StackLayout) -> tuple[Tensor, ...]:
-    """Views of a dense stack, as `[rows, in]`."""
+    """Returns a view of each expert in a dense stack, as `[rows, in]`."""
     return (stack.mT if layout.transposed else stack).unbind()
 
 
-def replace_stack(model: nn.Module, name: str, layer: Any) -> None:
+def replace_stack(model: nn.Module, name: str, layer: Experts) -> None:
     """Puts `layer` beside the stack called `name`, and a view of it in the stack's place."""
     path, _, leaf = name.rpartition(".")
     holder = model.get_submodule(path)
     holder._parameters.pop(leaf, None)
+    assert isinstance(layer, nn.Module)
     holder.add_module(packed_name(leaf), layer.train(holder.training))
     vars(holder)[leaf] = StackView(layer, layer.layout.transposed)
     use_batched_products(holder)
 
 
 def pack_stack(model: nn.Module, name: str, layout: StackLayout, weight: QuantWeight) -> QuantExperts:
-    """`quantize_layer`, for the stack called `name`."""
+    """Replaces the stack called `name` with a layer that holds `weight`."""
     path, _, leaf = name.rpartition(".")
     layer = QuantExperts(layout, weight, getattr(model.get_submodule(path), leaf).dtype)
     replace_stack(model, name, layer)
@@ -134,13 +133,13 @@ def pack_stack(model: nn.Module, name: str, layout: StackLayout, weight: QuantWe
 
 
 def stack_views(model: nn.Module) -> Iterator[tuple[nn.Module, str, StackView]]:
-    """Each view, with its holder and its name there."""
+    """Yields each view, with its holder and its name there."""
     for holder in list(model.modules()):
         yield from [(holder, leaf, view) for leaf, view in vars(holder).items() if isinstance(view, StackView)]
 
 
 def restore_stacks(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """The inverse of `replace_stack`, for all of them."""
+    """Turns every packed stack back into a dense parameter."""
     for holder, leaf, view in stack_views(model):
         dense = view.layer.matrices(dtype=dtype)
         del vars(holder)[leaf], holder._modules[packed_name(leaf)]

@@ -1,18 +1,18 @@
 """`.weight` of a quantized layer: a tensor with no storage, whose reads and writes reach the codes."""
 
-import sys
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..log import warn_once
-
-if TYPE_CHECKING:
-    from .layer import QuantLayer
+from . import editing
+from .model_code import model_is_running
+from .packed_module import PackedModule
 
 aten = torch.ops.aten
 _MULTIPLY = (aten.mul_.Tensor, aten.mul_.Scalar)
@@ -22,34 +22,22 @@ _MATMUL = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _NEED_STORAGE = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__reduce_ex__, Tensor.__deepcopy__)
 
 
-def model_is_running() -> bool:
-    """Whether a module's own `forward` or `train` is on the stack. Hooks could tell too, but they
-    would cost time on every call, and this is asked only when code touches a weight's values."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_code.co_name in ("forward", "train") and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False
-
-
 class LazyWeight(Tensor):
     """The weight of `layer`, or a view of it: its sizes and strides index the dense weight."""
 
-    layer: "QuantLayer"
-    derived: bool  # from `layer.weight`, rather than being it
+    layer: PackedModule
+    derived: bool  # whether it was made from `layer.weight`, and is not that itself
     _is_param = True  # so that it is an instance of nn.Parameter, as `get_parameter` demands
     _is_hf_initialized = True  # so that transformers does not initialise it again
 
     @staticmethod
     @torch.compiler.disable
-    def of(layer: "QuantLayer", view: Tensor | None = None) -> "LazyWeight":
-        q = layer.quant
-        shape = (q.in_features, q.out_features) if layer.transposed else (q.out_features, q.in_features)
+    def of(layer: PackedModule, view: Tensor | None = None) -> "LazyWeight":
+        shape = layer.weight_shape
         size, strides, offset = (shape, (shape[1], 1), 0) if view is None else _geometry(view)
         with torch.inference_mode(False):  # or its views would depend on the mode that it was made in
             lazy = Tensor._make_wrapper_subclass(
-                LazyWeight, size, strides, offset, dtype=q.dtype, device=layer.resident().qweight.device
+                LazyWeight, size, strides, offset, dtype=layer.quant.dtype, device=layer.resident().qweight.device
             )
         lazy.layer, lazy.derived = layer, view is not None
         return lazy
@@ -75,7 +63,7 @@ class LazyWeight(Tensor):
         if not self.is_whole():
             raise RuntimeError("Cannot rebind the data of a view of a quantized weight. Use copy_().")
         if not (isinstance(values, LazyWeight) and values.layer.quant is self.layer.quant and values.is_whole()):
-            self.layer.write(values)
+            editing.write(self.layer, values)
 
     @property
     def requires_grad(self) -> bool:
@@ -94,7 +82,7 @@ class LazyWeight(Tensor):
         return f"LazyWeight({self.clone()!r})"
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in _NEED_STORAGE:
@@ -113,7 +101,7 @@ class LazyWeight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         kwargs = kwargs or {}
         # In inference mode, ops such as `to` and `reshape` arrive before it is settled whether they copy.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -122,13 +110,13 @@ class LazyWeight(Tensor):
             raise RuntimeError(f"{func} cannot be applied to a quantized weight. Use weight.clone() for a dense copy.")
         first = args[0] if args else None
         if func.is_view and isinstance(first, cls):
-            blank = torch.empty(first.layer.weight.shape, dtype=first.dtype, device="meta")
+            blank = torch.empty(first.layer.weight_shape, dtype=first.dtype, device="meta")
             views = func(first._view_of(blank), *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda view: cls.of(first.layer, view), views)
         if func in _MULTIPLY + _DIVIDE and isinstance(first, cls) and first.is_whole():
             factor = args[1].item() if isinstance(args[1], Tensor) and args[1].numel() == 1 else args[1]
             if not isinstance(factor, Tensor) and 0 < abs(factor) < float("inf"):
-                first.layer.rescale(float(factor) if func in _MULTIPLY else 1 / factor)
+                editing.rescale(first.layer, float(factor) if func in _MULTIPLY else 1 / factor)
                 return first
         return _on_dense_copies(func, args, kwargs)
 
@@ -137,9 +125,9 @@ def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _on_dense_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _on_dense_copies(func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """Runs an op on the dense values, then hands any weight that it wrote back to its layer."""
-    dense: dict[QuantLayer, Tensor] = {}
+    dense: dict[PackedModule, Tensor] = {}
     lazy_of: dict[int, LazyWeight] = {}
 
     def materialise(lazy: LazyWeight) -> Tensor:
@@ -160,7 +148,7 @@ def _on_dense_copies(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if isinstance(leaf, LazyWeight)
     }
     for layer in written:
-        layer.write(dense[layer])
+        editing.write(layer, dense[layer])
     if not written and model_is_running():
         warn_once(
             "this model's code, or an adapter such as DoRA, reads the values of a quantized weight, which dequantizes "

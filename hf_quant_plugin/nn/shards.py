@@ -1,21 +1,25 @@
 """Tensors that FSDP2 has spread over the ranks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def is_sharded(tensor: Any) -> bool:
+
+def is_sharded(tensor: object) -> "TypeGuard[DTensor]":
     return hasattr(tensor, "full_tensor")  # some builds of torch have no DTensor to import
 
 
-def gather_shards(tensor: Any) -> Any:
-    """Gathers a sharded tensor, which every rank must do together. Anything else passes through."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+def gather_shards(tensor: Tensor) -> Tensor:
+    """Gathers a sharded tensor, which every rank must do together. Any other tensor passes through."""
+    detached = tensor.detach() if is_sharded(tensor) else tensor
+    return detached.full_tensor() if is_sharded(detached) else tensor
 
 
-def sharded_like(tensor: Tensor, other: Any) -> Tensor:
-    """This rank's part of a tensor that every rank holds, spread as `other` is."""
+def sharded_like(tensor: Tensor, other: Tensor | None) -> Tensor:
+    """Returns this rank's part of a tensor that every rank holds, spread as `other` is."""
     if not is_sharded(other):
         return tensor
     from torch.distributed.tensor import distribute_tensor

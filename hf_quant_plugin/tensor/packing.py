@@ -10,12 +10,12 @@ _FIELD_WIDTHS = (8, 16, 32)
 
 
 def packed_words(count: int, bits: int) -> int:
-    """The number of int32 words that hold `count` codes."""
+    """Returns the number of int32 words that hold `count` codes."""
     return -(-count * bits // 32)
 
 
 def _even_fields(width: int, used: int) -> int:
-    """A mask of the low `used` bits of every other `width`-bit field."""
+    """Returns a mask of the low `used` bits of every other `width`-bit field."""
     return sum(((1 << used) - 1) << start for start in range(0, 64, 2 * width))
 
 

@@ -1,47 +1,24 @@
-"""The one quantized weight: `(code - zero_point) * scale * input_scale`, grouped along the inputs."""
+"""The one quantized weight: codes in groups along the inputs, and the name of the codebook that decodes them."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from .codebooks import CODEBOOKS, require_codebook, uniform
+from .groups import in_groups, per_input, row_slabs, sum_groups  # noqa: F401
 from .packing import packed_words, unpack
+from .scheme import UNIFORM, Scheme
 
-KERNEL_TENSORS = ("qweight", "scale", "zero_point", "input_scale")
+EXTRA_TENSORS = tuple(dict.fromkeys(name for codebook in CODEBOOKS.values() for name in codebook.extra_tensors))
+ROW_TENSORS = ("qweight", "scale", "zero_point", *EXTRA_TENSORS)  # these have a row for each output
+KERNEL_TENSORS = (*ROW_TENSORS, "input_scale")
 TENSOR_NAMES = (*KERNEL_TENSORS, "input_order")
+
 _FLOATS = (torch.float16, torch.float32)
-_DTYPES = {"scale": _FLOATS, "zero_point": (torch.uint8, *_FLOATS)}
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How a weight is rounded. A `group_size` of -1 is one group for each row."""
-
-    bits: int
-    group_size: int
-    symmetric: bool = False
-
-    def fitted(self, in_features: int) -> "Scheme":
-        """The same scheme with `group_size` between 1 and `in_features`."""
-        return self if 0 < self.group_size <= in_features else replace(self, group_size=in_features)
-
-    @property
-    def max_code(self) -> int:
-        return (1 << self.bits) - 1
-
-    @property
-    def middle(self) -> float:
-        """The zero point of a symmetric weight. At one bit it lies between the two codes."""
-        return 0.5 if self.bits == 1 else float(1 << (self.bits - 1))
-
-    @property
-    def zero_point_unit(self) -> float:
-        """A stored zero point is one byte: `bits` whole bits, and the rest a binary fraction."""
-        return 2.0 ** (self.bits - 8)
+_ALLOWED_DTYPES = {"scale": _FLOATS, "zero_point": (torch.uint8, *_FLOATS)}
 
 
 @dataclass(frozen=True)
@@ -55,11 +32,19 @@ class QuantWeight:
     qweight: Tensor  # int32 [out, ceil(in * bits / 32)]
     scale: Tensor  # fp16, or fp32 where fp16 cannot hold it, [out, groups]
     zero_point: Tensor | None  # [out, groups]: uint8 in `zero_point_unit`s, or floats; None when symmetric
-    input_scale: Tensor | None  # fp32 [in]
+    input_scale: Tensor | None  # fp32 [in]: multiplies the decoded columns
     in_features: int
     bits: int
     group_size: int
     input_order: Tensor | None = None  # int32 [in]: column `j` of the other tensors is for input `input_order[j]`
+    codebook: str = UNIFORM
+    extra: Mapping[str, Tensor] = field(default_factory=dict)  # the codebook's `extra_tensors`
+
+    def __post_init__(self) -> None:
+        require_codebook(self.codebook, CODEBOOKS, "This release")
+        needed = CODEBOOKS[self.codebook].extra_tensors
+        if self.extra.keys() != needed.keys():
+            raise ValueError(f"A {self.codebook} weight has the extra tensors {list(needed)}, not {list(self.extra)}.")
 
     @property
     def out_features(self) -> int:
@@ -67,57 +52,80 @@ class QuantWeight:
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size, self.zero_point is None)
+        return Scheme(self.bits, self.group_size, self.zero_point is None, self.codebook)
 
     @property
     def shares_scales(self) -> bool:
-        """Whether groups run across outputs: `scale` and `zero_point` are then `[period, in]`, `group_size`
-        is 1, and output `o` uses their row `o % period`."""
+        """Whether groups run across outputs.
+
+        `scale` and `zero_point` are then `[period, in]`, `group_size` is 1, and output `o` uses row `o % period`.
+        """
         return len(self.scale) != self.out_features
 
     def tensors(self) -> dict[str, Tensor]:
-        """The tensors that are present, by the names that a layer and a checkpoint give them."""
-        return {name: tensor for name in TENSOR_NAMES if (tensor := getattr(self, name)) is not None}
+        """Returns the tensors that are present, by the names that a layer and a checkpoint give them."""
+        found = {**vars(self), **self.extra}
+        return {name: found[name] for name in TENSOR_NAMES if found.get(name) is not None}
+
+    def row_tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors that have a row for each output."""
+        return {name: tensor for name, tensor in self.tensors().items() if name in ROW_TENSORS}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "QuantWeight":
+        """Returns a copy in which `tensors` replace those of the same names."""
+        found = {**self.tensors(), **tensors}
+        return replace(
+            self,
+            qweight=found["qweight"],
+            scale=found["scale"],
+            zero_point=found.get("zero_point"),
+            input_scale=found.get("input_scale"),
+            input_order=found.get("input_order"),
+            extra={name: tensor for name, tensor in found.items() if name in EXTRA_TENSORS},
+        )
 
     def to(self, device: str | torch.device) -> "QuantWeight":
-        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
-        return replace(self, **moved)
+        return self.with_tensors({name: tensor.to(device) for name, tensor in self.tensors().items()})
 
     def equals(self, other: "QuantWeight") -> bool:
+        """Whether both hold the same values. A weight on the meta device equals nothing."""
         mine, theirs = self.tensors(), other.tensors()
         if self.scheme != other.scheme or mine.keys() != theirs.keys() or self.qweight.is_meta or other.qweight.is_meta:
             return False
         return all(torch.equal(tensor, theirs[name].to(tensor.device)) for name, tensor in mine.items())
 
     def codes(self) -> Tensor:
-        """uint8 `[out, in]`, with its columns as stored."""
+        """Unpacks the codes to uint8 `[out, in]`, with the columns in their stored order."""
         return unpack(self.qweight, self.bits, self.in_features)
 
     def rows(self, index: slice | Tensor) -> "QuantWeight":
-        at = index
+        """Returns the weight of some of the outputs. It shares no scales between them."""
+        scale_rows = index
         if self.shares_scales:
-            at = torch.arange(self.out_features, device=self.scale.device)[index] % len(self.scale)
-        zero_point = None if self.zero_point is None else self.zero_point[at]
-        return replace(self, qweight=self.qweight[index], scale=self.scale[at], zero_point=zero_point)
+            scale_rows = torch.arange(self.out_features, device=self.scale.device)[index] % len(self.scale)
+        tensors = self.row_tensors().items()
+        return self.with_tensors({name: tensor[index if name == "qweight" else scale_rows] for name, tensor in tensors})
 
     def per_input(self, values: Tensor) -> Tensor:
+        """Repeats each group's value for its inputs: `[out, groups]` -> `[out, in]`."""
         return per_input(values, self.group_size, self.in_features)
 
     def zero(self) -> Tensor:
-        """The zero points in steps of the scale: fp32 `[out, groups]`."""
-        if self.zero_point is None:
-            return torch.full_like(self.scale, self.scheme.middle, dtype=torch.float32)
-        return self.zero_point.float() * (1.0 if self.zero_point.is_floating_point() else self.scheme.zero_point_unit)
+        """Returns the zero points of a uniform weight in steps of its scale, as fp32 `[out, groups]`."""
+        require_codebook(self.codebook, [UNIFORM], "Code that works with zero points")
+        return uniform.zero_points(self.tensors(), self.bits)
 
     def dequantize(self) -> Tensor:
-        """fp32 `[out, in]`, with its columns in the order of the inputs."""
+        """Returns fp32 `[out, in]`, with the columns in the order of the inputs."""
         if self.shares_scales:
             return self.rows(slice(None)).dequantize()
-        dense = (self.codes() - self.per_input(self.zero())).mul_(self.per_input(self.scale.float()))
-        return in_input_order(dense if self.input_scale is None else dense.mul_(self.input_scale), self.input_order)
+        dense = CODEBOOKS[self.codebook].decode(self.codes(), self.tensors(), self.scheme)
+        if self.input_scale is not None:
+            dense.mul_(self.input_scale)
+        return in_input_order(dense, self.input_order)
 
     def shaped_like(self, tensors: Mapping[str, Tensor], prefix: str) -> "QuantWeight":
-        """This blank, in the forms and dtypes that a checkpoint's `tensors` have. Raises unless they fit it."""
+        """Returns this blank in the forms and dtypes that a checkpoint's `tensors` have. Raises unless they fit."""
         blank, scale = self, tensors.get("scale")
         if "input_order" in tensors:
             blank = replace(blank, input_order=self.qweight.new_empty(self.in_features))
@@ -125,11 +133,10 @@ class QuantWeight:
         if period and self.out_features % period == 0:
             blank = replace(blank.rows(slice(period)), qweight=self.qweight)
         blank.check_replacement(tensors, prefix)
-        cast: dict[str, Any] = {name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()}
-        return replace(blank, **cast)
+        return blank.with_tensors({name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()})
 
     def check_replacement(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
-        """Raises unless `tensors` are a full set that can stand in for this weight's."""
+        """Raises unless `tensors` are a full set that can stand in for this weight's. `prefix` names the layer."""
         needed = self.tensors()
         for name in TENSOR_NAMES:
             if (name in needed) != (name in tensors):
@@ -137,7 +144,7 @@ class QuantWeight:
                 raise ValueError(f"{prefix}{name} is {fault}. Is the file whole, and is its config.json the right one?")
             if name not in needed:
                 continue
-            found, dtypes = tensors[name], _DTYPES.get(name, (needed[name].dtype,))
+            found, dtypes = tensors[name], _ALLOWED_DTYPES.get(name, (needed[name].dtype,))
             if found.shape != needed[name].shape or found.dtype not in dtypes:
                 raise ValueError(
                     f"{prefix}{name} is {found.dtype} {list(found.shape)}; {self.bits} bits in groups of "
@@ -147,7 +154,27 @@ class QuantWeight:
         check_order(tensors.get("input_order"), prefix)
 
 
+def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_scale: bool) -> QuantWeight:
+    """Returns a weight on the meta device, which has its tensors' shapes and dtypes and takes no memory."""
+
+    def by_group(dtype: torch.dtype) -> Tensor:
+        return torch.empty((out_features, -(-in_features // scheme.group_size)), dtype=dtype, device="meta")
+
+    return QuantWeight(
+        qweight=torch.empty((out_features, packed_words(in_features, scheme.bits)), dtype=torch.int32, device="meta"),
+        scale=by_group(torch.float16),
+        zero_point=None if scheme.symmetric else by_group(torch.uint8),
+        input_scale=torch.empty(in_features, dtype=torch.float32, device="meta") if has_input_scale else None,
+        in_features=in_features,
+        bits=scheme.bits,
+        group_size=scheme.group_size,
+        codebook=scheme.codebook,
+        extra={name: by_group(dtype) for name, dtype in CODEBOOKS[scheme.codebook].extra_tensors.items()},
+    )
+
+
 def check_order(order: Tensor | None, prefix: str) -> None:
+    """Raises unless an `input_order` is a permutation."""
     if order is not None and not order.is_meta:
         inputs = torch.arange(order.shape[-1], device=order.device)
         if (order.sort().values != inputs).any():
@@ -155,7 +182,7 @@ def check_order(order: Tensor | None, prefix: str) -> None:
 
 
 def in_stored_order(values: Tensor, order: Tensor | None) -> Tensor:
-    """`[..., in]` by input -> by stored column. This is what a kernel must be given."""
+    """Reorders `[..., in]` from the inputs' order to that of the stored columns, which is what a kernel takes."""
     if order is None:
         return values
     if values.shape[-1] != len(order):
@@ -168,42 +195,6 @@ def in_input_order(values: Tensor, order: Tensor | None) -> Tensor:
     return values if order is None else values.index_select(-1, order.argsort())
 
 
-def per_input(values: Tensor, group_size: int, in_features: int) -> Tensor:
-    """`[out, groups]` -> `[out, in]`."""
-    return values[..., None].expand(-1, -1, group_size).flatten(1)[:, :in_features]
-
-
-def sum_groups(values: Tensor, group_size: int) -> Tensor:
-    """`[out, in]` -> `[out, groups]`."""
-    return in_groups(values, group_size).sum(-1)
-
-
-def in_groups(values: Tensor, group_size: int) -> Tensor:
-    """`[out, in]` -> `[out, groups, group_size]`, with zeros filling a short last group."""
-    short = -values.shape[1] % group_size
-    return (pad(values, (0, short)) if short else values).unflatten(1, (-1, group_size))
-
-
-def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_scale: bool) -> QuantWeight:
-    """A weight on the meta device: its tensors' shapes and dtypes, and no memory."""
-    groups = (out_features, -(-in_features // scheme.group_size))
-    return QuantWeight(
-        torch.empty((out_features, packed_words(in_features, scheme.bits)), dtype=torch.int32, device="meta"),
-        torch.empty(groups, dtype=torch.float16, device="meta"),
-        None if scheme.symmetric else torch.empty(groups, dtype=torch.uint8, device="meta"),
-        torch.empty(in_features, dtype=torch.float32, device="meta") if has_input_scale else None,
-        in_features,
-        scheme.bits,
-        scheme.group_size,
-    )
-
-
 def all_finite(values: Tensor) -> bool:
-    """One pass and no temporary, unlike `isfinite().all()`."""
+    """Whether no value is NaN or infinite. Unlike `isfinite().all()`, it takes one pass and no temporary."""
     return not values.numel() or all(math.isfinite(bound) for bound in values.detach().aminmax())
-
-
-def row_slabs(rows: int, columns: int, elements: int) -> Iterator[slice]:
-    """Runs of rows of about `elements` values each, which bound the size of temporaries."""
-    step = max(8, elements // columns // 8 * 8)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

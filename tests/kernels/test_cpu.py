@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from support.oracle import assert_product, decode, problems, random_weight
 
 from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.cpu import backend
+from hf_quant_plugin.kernels.cpu.tiles import from_tiles, to_tiles
 from hf_quant_plugin.tensor.packing import pack
 
 each_isa = pytest.mark.parametrize("isa", range(len(cpu.ISAS)), ids=cpu.ISAS)
@@ -25,7 +27,7 @@ def test_the_kernel_was_built():
 def test_products_match_numpy(isa, problem):
     x, weight, bias, int8 = problem
     with patch.object(cpu, "isa", isa):
-        y = cpu.linear(x, cpu.to_resident(weight)._replace(gain=0.5), bias, int8)
+        y = backend.linear(x, to_tiles(weight)._replace(gain=0.5), bias, int8)
     assert_product(y, x, weight, bias, int8, gain=0.5)
 
 
@@ -33,10 +35,10 @@ def test_products_match_numpy(isa, problem):
 @given(problems())
 def test_tiles_hold_the_same_weight(isa, problem):
     weight = problem[1]
-    tiled, index = cpu.to_resident(weight), torch.randint(weight.out_features, (7,))
-    assert cpu.to_stored(tiled).equals(weight)
+    tiled, index = to_tiles(weight), torch.randint(weight.out_features, (7,))
+    assert from_tiles(tiled).equals(weight)
     with patch.object(cpu, "isa", isa):
-        rows = cpu.rows(tiled, index)
+        rows = backend.rows(tiled, index)
     assert torch.equal(rows, weight.dequantize()[index])
     expected = decode(weight.in_features, weight.bits, weight.group_size, **weight.tensors())
     torch.testing.assert_close(rows, expected[index].float())
@@ -53,7 +55,7 @@ def test_the_largest_products_do_not_overflow(isa, bits, group_size):
     for rows in (2, 8):
         x = torch.tensor([1.0, -1.0]).repeat(rows // 2)[:, None].expand(rows, 256)
         with patch.object(cpu, "isa", isa):
-            assert_product(cpu.linear(x, cpu.to_resident(weight), None, True), x, weight, int8=True)
+            assert_product(backend.linear(x, to_tiles(weight), None, True), x, weight, int8=True)
 
 
 @each_isa
@@ -63,34 +65,34 @@ def test_a_non_finite_input_spoils_its_own_row_only(isa, dtype, bad):
     x = torch.randn(5, 128).to(dtype)
     x[1, 70], x[2] = bad, 0
     with patch.object(cpu, "isa", isa):
-        y = cpu.linear(x, cpu.to_resident(random_weight(24, 128, 4, 64)), None, True)
+        y = backend.linear(x, to_tiles(random_weight(24, 128, 4, 64)), None, True)
     assert not y[1].isfinite().any() and y[[0, 3, 4]].isfinite().all() and not y[2].any()
 
 
 @each_isa
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_outputs_round_as_torch_rounds(isa, dtype):
-    weight = cpu.to_resident(random_weight(512, 8, 8, 8, scale_dtype=torch.float32))
+    weight = to_tiles(random_weight(512, 8, 8, 8, scale_dtype=torch.float32))
     x = torch.randn(8, 8).to(dtype)
     with patch.object(cpu, "isa", isa):
         for gain in (1e-7, 1e-4, 1.0, 3e4):  # subnormals and overflow too
             w = weight._replace(gain=gain)
-            assert torch.equal(cpu.linear(x, w, None, True), cpu.linear(x.float(), w, None, True).to(dtype))
+            assert torch.equal(backend.linear(x, w, None, True), backend.linear(x.float(), w, None, True).to(dtype))
 
 
 def test_python_threads_share_a_weight():
-    weight = cpu.to_resident(random_weight(256, 512, 4, 64))
+    weight = to_tiles(random_weight(256, 512, 4, 64))
     inputs = [torch.randn(1 + i % 9, 512) for i in range(200)]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda x: cpu.linear(x, weight, None, True), inputs))
-    assert all(torch.equal(y, cpu.linear(x, weight, None, True)) for x, y in zip(inputs, found, strict=True))
+        found = list(pool.map(lambda x: backend.linear(x, weight, None, True), inputs))
+    assert all(torch.equal(y, backend.linear(x, weight, None, True)) for x, y in zip(inputs, found, strict=True))
 
 
 def test_python_runs_while_the_kernel_does():
-    weight, x = cpu.to_resident(random_weight(2048, 2048, 4, 64)), torch.randn(2048, 2048)
+    weight, x = to_tiles(random_weight(2048, 2048, 4, 64)), torch.randn(2048, 2048)
     y = torch.full((2048, 2048), torch.nan)
     view = y.numpy()
-    worker = threading.Thread(target=cpu._C.linear, args=(0, 1, *weight, x, None, y, 2048, 0, True))
+    worker = threading.Thread(target=cpu._C.linear, args=(0, 1, weight, x, None, y, 2048, 0, True))
     worker.start()
     half_done = False
     while worker.is_alive() and not half_done:  # this loop can see a half-written y only without the GIL
@@ -104,38 +106,38 @@ def test_the_kernel_starts_no_threads_of_its_own():
     weight, x = random_weight(512, 512, 4, 64), torch.randn(64, 512)
     torch.randn(1 << 22).exp()  # starts torch's pool
     before = set(Path("/proc/self/task").iterdir())
-    cpu.linear(x, cpu.to_resident(weight), None, True)
+    backend.linear(x, to_tiles(weight), None, True)
     assert set(Path("/proc/self/task").iterdir()) <= before
 
 
 def test_the_result_does_not_depend_on_the_thread_count():
-    weight, x = cpu.to_resident(random_weight(300, 512, 4, 64)), torch.randn(9, 512)
+    weight, x = to_tiles(random_weight(300, 512, 4, 64)), torch.randn(9, 512)
     results = [torch.empty(9, 300) for _ in range(3)]
     for threads, y in zip((1, 2, 7), results, strict=True):
-        cpu._C.linear(0, threads, *weight, x, None, y, 9, 0, True)
+        cpu._C.linear(0, threads, weight, x, None, y, 9, 0, True)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 @pytest.mark.parametrize("name", ["qweight", "scale", "zero_point", "input_scale", "x", "bias", "y"])
 @pytest.mark.parametrize("spoil", [lambda t: t[:-1], lambda t: t.to("meta"), lambda t: t[:1].expand_as(t)])
 def test_the_c_code_refuses_a_tensor_that_does_not_fit(name, spoil):
-    weight = cpu.to_resident(random_weight(24, 128, 4, 64))
+    weight = to_tiles(random_weight(24, 128, 4, 64))
     tensors = {**weight.tensors(), "x": torch.randn(3, 128), "bias": torch.randn(24), "y": torch.empty(3, 24)}
     tensors[name] = spoil(tensors[name])
-    values = list(tensors.values())
+    weight = weight._replace(**{key: tensors.pop(key) for key in weight.tensors()})
     with pytest.raises(ValueError, match=f"^{name} "):
-        cpu._C.linear(0, 1, *values[:4], *weight[4:], *values[4:], 3, 0, True)
+        cpu._C.linear(0, 1, weight, *tensors.values(), 3, 0, True)
 
 
 @pytest.mark.parametrize("name", ["out_features", "in_features", "bits", "group_size"])
 @pytest.mark.parametrize("value", [0, -1, 2**40])
 def test_the_c_code_refuses_a_size_out_of_range(name, value):
-    weight = cpu.to_resident(random_weight(24, 128, 4, 64))._replace(**{name: value})
+    weight = to_tiles(random_weight(24, 128, 4, 64))._replace(**{name: value})
     with pytest.raises(ValueError, match=f"^{name} is {value}"):
-        cpu._C.rows(0, 1, *weight, torch.tensor([0]), torch.empty(1, 128), 1)
+        cpu._C.rows(0, 1, weight, torch.tensor([0]), torch.empty(1, 128), 1)
 
 
 @pytest.mark.parametrize("index", [-1, 21])
 def test_the_c_code_refuses_a_row_outside_the_weight(index):
     with pytest.raises(RuntimeError, match="index out of range"):
-        cpu.rows(cpu.to_resident(random_weight(21, 64, 4, 64)), torch.tensor([0, index]))
+        backend.rows(to_tiles(random_weight(21, 64, 4, 64)), torch.tensor([0, index]))

@@ -53,7 +53,13 @@ def test_the_gradient_is_that_of_the_dense_experts():
 
 def test_the_op_obeys_the_rules_of_torch_library():
     _, weight, height = stack()
-    call = (torch.randn(5, 70, requires_grad=True), False, torch.randint(4, (5,)), height, *ops.to_resident(weight))
+    call = (
+        torch.randn(5, 70, requires_grad=True),
+        False,
+        height,
+        torch.randint(4, (5,)),
+        *ops.to_resident(weight).op_arguments(),
+    )
     assert set(torch.library.opcheck(torch.ops.hf_quant_plugin.expert_linear, call).values()) == {"SUCCESS"}
 
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from hf_quant_plugin.fusion.formulas import apply_rotary
 from hf_quant_plugin.kernels import cpu
 from hf_quant_plugin.kernels.cpu import fused
+from hf_quant_plugin.kernels.cpu.tiles import to_tiles
 from hf_quant_plugin.methods.rtn import rtn
 from hf_quant_plugin.tensor.weight import Scheme
 
@@ -41,7 +42,7 @@ def make_layer(draw, out_features, in_features, dtype):
     weight = rtn(torch.randn(out_features, in_features), Scheme(draw(st.integers(2, 8)), 32).fitted(in_features))
     if draw(st.booleans()):
         weight = replace(weight, input_order=torch.randperm(in_features).int())
-    bias, w = torch.randn(out_features).to(dtype) if draw(st.booleans()) else None, cpu.to_resident(weight)
+    bias, w = torch.randn(out_features).to(dtype) if draw(st.booleans()) else None, to_tiles(weight)
     parameters = {**w.tensors(), "bias": bias, "input_order": weight.input_order}
     state = {**w._asdict(), "int8_activations": False}
     return (parameters, state), lambda x: x @ weight.dequantize().double().T + (0 if bias is None else bias.double())

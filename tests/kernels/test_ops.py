@@ -6,6 +6,7 @@ from hypothesis import given
 from support.oracle import assert_product, problems, random_weight
 
 from hf_quant_plugin.kernels import cpu, ops, reference
+from hf_quant_plugin.kernels.resident import to_stream
 
 
 @given(problems())
@@ -42,8 +43,8 @@ def test_gradients_match_a_dense_layer_and_keep_no_dense_weight(isas, rows):
 
 def test_the_ops_pass_torchs_own_checks():
     weight, x = ops.to_resident(random_weight(20, 70, 4, 32)), torch.randn(3, 70, requires_grad=True)
-    torch.library.opcheck(torch.ops.hf_quant_plugin.linear.default, (x, torch.randn(20), False, *weight))
-    torch.library.opcheck(torch.ops.hf_quant_plugin.rows.default, (torch.tensor([3, 19]), *weight))
+    torch.library.opcheck(torch.ops.hf_quant_plugin.linear.default, (x, torch.randn(20), False, *weight.op_arguments()))
+    torch.library.opcheck(torch.ops.hf_quant_plugin.rows.default, (torch.tensor([3, 19]), *weight.op_arguments()))
 
 
 @pytest.mark.parametrize("shape", [(70,), (0, 70), (2, 0, 70), (2, 3, 4, 70)])
@@ -73,7 +74,7 @@ def test_each_token_meets_its_own_expert_and_an_index_of_none_gives_zeros(tokens
     weight, x = random_weight(5 * 8, 70, 3, 32), torch.randn(tokens, 70)
     index = torch.tensor([4, 5, -1, 0, 2, 2, 1, 0, 4])[:tokens]
     dense = torch.cat([weight.dequantize().view(5, 8, 70), torch.zeros(1, 8, 70)])
-    found = ops.gpu_expert_linear(x, reference.to_resident(weight), index, 8)
+    found = reference.expert_linear(x, to_stream(weight), index, 8)
     torch.testing.assert_close(found, torch.einsum("ni,noi->no", x, dense[index]))
 
 

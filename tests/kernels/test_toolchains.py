@@ -14,6 +14,7 @@ from support.models import run_python
 from support.oracle import assert_product, problems
 
 from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.cpu.tiles import to_tiles
 
 pytestmark = pytest.mark.toolchain
 
@@ -50,8 +51,9 @@ def cases():
 def check_harness(command, isa, cases, folder):
     with open(folder / "in", "wb") as file:
         for x, weight, bias, int8 in cases:
-            w, dtypes = cpu.to_resident(weight), cpu._DTYPES
-            sizes = torch.tensor([*w[4:8], dtypes[weight.scale.dtype], len(x), dtypes[x.dtype], int8])
+            w, dtypes = to_tiles(weight), cpu.DTYPE_CODES
+            shape = (w.out_features, w.in_features, w.bits, w.group_size)
+            sizes = torch.tensor([*shape, dtypes[weight.scale.dtype], len(x), dtypes[x.dtype], int8])
             for tensor in (sizes, weight.qweight, w.scale, w.zero_point, w.input_scale, x, bias):
                 data = b"" if tensor is None else tensor.flatten().view(torch.uint8).numpy().tobytes()
                 file.write(len(data).to_bytes(8, "little") + data)

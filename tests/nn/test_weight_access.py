@@ -157,3 +157,67 @@ def test_leaving_the_cpu_restores_the_checkpoints_layout(tiny):
     model.to("meta")
     assert model.lm_head.qweight.shape == (123, 12) and model.lm_head.weight.is_meta
     assert {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()} == shapes
+
+
+class Wrapper(nn.Module):
+    """A user's own module, with methods that are named as a model's are."""
+
+    def __init__(self, part, layer):
+        super().__init__()
+        self.part, self.layer = part, layer
+
+    @torch.no_grad()
+    def forward(self):
+        self.layer.weight.mul_(2)
+
+    def train(self, mode=True):
+        self.layer.weight.data = self.layer.weight.data * 2
+        return self
+
+
+def edit_in_a_hook(model, layer):
+    def double(*_):
+        layer.weight.mul_(2)
+
+    with layer.register_forward_pre_hook(double):
+        logits(model)
+
+
+def edit_in_a_module_inside(model, layer):
+    model.transformer.drop = inserted = Wrapper(None, layer)
+    inserted.forward = lambda x: (Wrapper.forward(inserted), x)[1]
+    logits(model)
+    model.transformer.drop = nn.Identity()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model, layer: Wrapper(model, layer)(),
+        lambda model, layer: Wrapper(model, layer).train(),
+        lambda model, layer: Wrapper(model.transformer.h[0], layer)(),
+        edit_in_a_hook,
+        edit_in_a_module_inside,
+    ],
+    ids=["forward", "train", "around a block", "hook", "inserted module"],
+)
+def test_an_edit_by_the_users_code_is_saved_wherever_it_runs(tiny, tmp_path, edit):
+    model = quantize(tiny("gpt2"))
+    layer = model.transformer.h[0].mlp.c_fc
+    doubled = 2 * layer.weight
+    edit(model, layer)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path).transformer.h[0].mlp.c_fc.weight.clone(), doubled)
+
+
+def test_a_rescale_by_the_models_own_code_is_not_saved_even_inside_a_users_module(tiny, tmp_path):
+    class Runner(nn.Module):
+        def forward(self, model):
+            return logits(model)
+
+    model = copy.deepcopy(quantize(tiny("rwkv")))
+    layer = model.rwkv.blocks[1].attention.output
+    before, expected = layer.weight.clone(), Runner()(model)
+    assert torch.equal(layer.weight.clone(), before / 2)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), expected)

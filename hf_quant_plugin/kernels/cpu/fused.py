@@ -10,7 +10,7 @@ from .. import cpu
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
 ROTARY_STYLES = ("halves", "pairs", "pairs from the first half")
-DTYPES = tuple(cpu._DTYPES)
+DTYPES = tuple(cpu.DTYPE_CODES)
 _NO_MASK = (None, False, 1, 1, 1)
 
 # Each layer's own parameter dict and QuantState attributes, so that later changes to either are seen.

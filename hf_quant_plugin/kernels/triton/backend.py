@@ -4,52 +4,54 @@ import atexit
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor, cuda
 
 from ...log import warn_once
+from ...tensor.codebooks import require_codebook
+from ...tensor.groups import row_slabs
 from ...tensor.packing import packed_words
-from ...tensor.weight import row_slabs
+from ...tensor.scheme import UNIFORM
 from .. import reference
+from ..interface import Backend
 from ..resident import ResidentWeight
+from ..stacks import with_input_scales
 from . import variants
-from .variants import Form, Layer, Variant, ceil_div
+from .variants import Form, Kernel, Layer, Variant, ceil_div
 
+_CODEBOOKS = (UNIFORM,)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_FLOATS = {2: torch.float16, 4: torch.float32}  # by size, since a layer holds them as bytes
+_FLOATS: dict[float, torch.dtype] = {2: torch.float16, 4: torch.float32}  # by size: layers hold them as bytes
 # The most dense values that exist at once. Smaller slabs would make torch's products less efficient.
 _SLAB_ELEMENTS = 1 << 26
 _NO_TRITON = "Triton is not installed"
 
 # By device and variant: the checked kernels, and why the others are not used.
-_kernels: dict[tuple[int, Variant], Any] = {}
+_kernels: dict[tuple[int, Variant], Kernel] = {}
 _failures: dict[tuple[int, Variant], str] = {}
 atexit.register(_kernels.clear)  # Triton cannot unload them once its own modules are gone
 
-# A layer's four sizes, then the `(bytes, dtype, device)` of each of its tensors. A call only gathers these, since
-# eager decoding waits for the host: what follows from them is cached.
-_Facts = tuple[Any, ...]
+# Eager decoding waits for the host, so a call only gathers these facts, as plain tuples.
+# All that follows from them is cached.
+_TensorFacts = tuple[int, torch.dtype, int]  # bytes, dtype and device
+# A layer's codebook, out_features, in_features, bits and group_size, then its tensors in the order of `Layer`.
+_Facts = tuple[str, int, int, int, int, tuple[_TensorFacts | None, ...]]
 
 
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda  # AMD's too
 
 
-def takes(w: ResidentWeight) -> bool:
-    return is_on_gpu(w.qweight) and not w.is_tiled and not w.shares_scales
-
-
 def kernel_name(device: int, w: ResidentWeight | None = None) -> str:
-    """What runs `w`, or any layer, as far as first uses have shown."""
+    """Names what runs `w`, or any layer, as far as first uses have shown."""
     if find_spec("triton") is None:
         return f"torch ({_NO_TRITON})"
     sizes = None if w is None else (w.in_features, w.bits, w.group_size)
     failed = {
         variant.kernel: why
         for (index, variant), why in _failures.items()
-        if index == device and any(sizes in (None, form[:3]) for form in variant.forms)
+        if index == device and any(sizes in (None, (f.in_features, f.bits, f.group_size)) for f in variant.forms)
     }
     return f"torch in place of triton {', '.join(failed)} ({next(iter(failed.values()))})" if failed else "triton"
 
@@ -59,8 +61,8 @@ def _processors(device: int) -> int:
     return cuda.get_device_properties(device).multi_processor_count
 
 
-def _first_use(variant: Variant, device: torch.device, index: int) -> Any:
-    """The checked kernel, or None."""
+def _first_use(variant: Variant, device: torch.device, index: int) -> Kernel | None:
+    """Compiles and checks a kernel. Returns None, and warns, if it cannot be used."""
     if (index, variant) in _failures:
         return None
     if cuda.is_current_stream_capturing():
@@ -73,9 +75,9 @@ def _first_use(variant: Variant, device: torch.device, index: int) -> Any:
         why, remedy = _NO_TRITON, "Run: pip install 'hf_quant_plugin[gpu]'"
     else:
         try:
-            from .check import checked
+            from .check import check_variant
 
-            _kernels[index, variant] = checked(variant, device, _processors(index))
+            _kernels[index, variant] = check_variant(variant, device, _processors(index))
             return _kernels[index, variant]
         except torch.OutOfMemoryError:
             raise  # this says nothing about the kernel
@@ -94,7 +96,7 @@ def _root_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {last_line[:200]}"
 
 
-def _kernel(variant: Variant, x: Tensor) -> Any:
+def _kernel(variant: Variant, x: Tensor) -> Kernel | None:
     index = x.get_device()
     return _kernels.get((index, variant)) or _first_use(variant, x.device, index)
 
@@ -102,19 +104,22 @@ def _kernel(variant: Variant, x: Tensor) -> Any:
 @lru_cache(4096)
 def _form(facts: _Facts, device: int) -> Form:
     """Checks the tensors against the sizes, since a kernel reads wherever those point."""
-    out, size, bits, group_size, *tensors = facts
-    if stray := next((each for each in tensors if each and each[2] != device), None):
-        found, needed = ("the CPU" if index < 0 else f"GPU {index}" for index in (device, stray[2]))
+    codebook, out, size, bits, group_size, tensors = facts
+    require_codebook(codebook, _CODEBOOKS, "The GPU kernel")
+    if strays := {each[-1] for each in tensors if each} - {device}:
+        found, needed = ("the CPU" if index < 0 else f"GPU {index}" for index in (device, strays.pop()))
         raise RuntimeError(f"The input is on {found}, and this layer is on {needed}. Move one of them.")
     qweight, scale, zero_point, input_scale, bias = tensors
+    assert qweight and scale
     groups = out * ceil_div(size, group_size)
 
-    def dtype_of(name: str, tensor: Any, count: int, allowed: dict[int, torch.dtype]) -> torch.dtype:
-        dtype = allowed.get(tensor[0] / count)
-        if dtype is None or tensor[1] not in (dtype, torch.uint8):
+    def dtype_of(name: str, tensor: _TensorFacts, count: int, by_size: dict[float, torch.dtype]) -> torch.dtype:
+        size_in_bytes, held_as, _ = tensor
+        dtype = by_size.get(size_in_bytes / count)
+        if dtype is None or held_as not in (dtype, torch.uint8):
             raise ValueError(
-                f"{name} is {tensor[0]} bytes of {tensor[1]}; a {out} x {size} weight at {bits} bits in groups of "
-                f"{group_size} needs {count} values of {' or '.join(map(str, allowed.values()))}."
+                f"{name} is {size_in_bytes} bytes of {held_as}; a {out} x {size} weight at {bits} bits in groups of "
+                f"{group_size} needs {count} values of {' or '.join(map(str, by_size.values()))}."
             )
         return dtype
 
@@ -122,7 +127,8 @@ def _form(facts: _Facts, device: int) -> Form:
     if input_scale:
         dtype_of("input_scale", input_scale, size, {4: torch.float32})
     if bias:
-        dtype_of("bias", bias, out, {bias[1].itemsize: bias[1]})
+        _, bias_dtype, _ = bias
+        dtype_of("bias", bias, out, {bias_dtype.itemsize: bias_dtype})
     zero_dtype = dtype_of("zero_point", zero_point, groups, {1: torch.uint8, **_FLOATS}) if zero_point else None
     scale_dtype = dtype_of("scale", scale, groups, _FLOATS)
     return Form(size, bits, group_size, scale_dtype, zero_dtype, bool(input_scale), bool(bias))
@@ -134,19 +140,19 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _operand(w: ResidentWeight, bias: Tensor | None, dtype: torch.dtype) -> tuple[_Facts, Layer]:
+def _describe_layer(w: ResidentWeight, bias: Tensor | None, dtype: torch.dtype) -> tuple[_Facts, Layer]:
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
-    facts: list[Any] = [w.out_features, w.in_features, w.bits, w.group_size]
-    values: list[Any] = []
+    facts: list[_TensorFacts | None] = []
+    values: list[Tensor] = []
     for tensor in (w.qweight, w.scale, w.zero_point, w.input_scale, bias):
         facts.append(None if tensor is None else (tensor.nbytes, tensor.dtype, tensor.get_device()))
         values.append(values[0] if tensor is None else _aligned(tensor))
-    values += w.out_features, float(w.gain)
-    return tuple(facts), Layer(*values)
+    layer = Layer._make((*values, w.out_features, float(w.gain)))
+    return (w.codebook, w.out_features, w.in_features, w.bits, w.group_size, tuple(facts)), layer
 
 
-def _suits(dtype: torch.dtype) -> bool:
+def _has_kernel_for(dtype: torch.dtype) -> bool:
     if dtype not in _DTYPES:
         warn_once(f"there is no GPU kernel for {dtype}; using plain torch, which is slow.")
     return dtype in _DTYPES
@@ -156,8 +162,9 @@ def _suits(dtype: torch.dtype) -> bool:
 def _plan(
     device: int, dtype: torch.dtype, shape: torch.Size, activation: str | None, *layers: _Facts
 ) -> tuple[Variant | None, int, list[tuple[int, ...]]]:
-    """The variant, if one kernel does it all; the number of rows; and the shapes of the results."""
-    forms, heights = tuple(_form(facts, device) for facts in layers), tuple(facts[0] for facts in layers)
+    """Returns the variant if one kernel does it all, the number of rows, and the shapes of the results."""
+    forms = tuple(_form(facts, device) for facts in layers)
+    heights = tuple(out_features for _, out_features, *_ in layers)
     rows, variant = shape[:-1].numel(), None
     if rows and dtype in _DTYPES:
         variant = variants.for_products(dtype, forms, heights, rows, activation, _processors(device))
@@ -167,10 +174,10 @@ def _plan(
 def products(
     x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], activation: str | None = None
 ) -> list[Tensor]:
-    """`x @ w.T + bias` for each weight. With an activation, one result from two: `activation(first) * second`."""
+    """Returns `x @ w.T + bias` for each weight, or with an activation only `activation(first) * second`."""
     device, dtype, facts, layers = x.get_device(), x.dtype, [], []
     for w, bias in zip(weights, biases, strict=True):
-        known, layer = _operand(w, bias, dtype)
+        known, layer = _describe_layer(w, bias, dtype)
         facts.append(known)
         layers.append(layer)
     variant, rows, shapes = _plan(device, dtype, x.shape, activation, *facts)
@@ -188,11 +195,11 @@ def products(
 
 def _fill(dense: Tensor, w: ResidentWeight, start: int = 0, index: Tensor | None = None) -> Tensor:
     """Fills `dense` with the rows of `w` from `start` on, or with those that `index` names."""
-    facts, layer = _operand(w, None, dense.dtype)
+    facts, layer = _describe_layer(w, None, dense.dtype)
     form = _form(facts, dense.get_device())
     with cuda.device(dense.get_device()):
         variant = variants.dense(dense.dtype, form, indexed=index is not None)
-        if len(dense) and _suits(dense.dtype) and (kernel := _kernel(variant, dense)):
+        if len(dense) and _has_kernel_for(dense.dtype) and (kernel := _kernel(variant, dense)):
             kernel(layer, dense, start, index)
             return dense
     if index is None:
@@ -203,7 +210,7 @@ def _fill(dense: Tensor, w: ResidentWeight, start: int = 0, index: Tensor | None
 
 
 def _slabs(w: ResidentWeight, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows with their dense values, which last until the next run."""
+    """Yields runs of rows with their dense values. Each run overwrites the last one's."""
     slabs = list(row_slabs(w.out_features, w.in_features, _SLAB_ELEMENTS))
     room = like.new_empty((slabs[0].stop, w.in_features))
     return ((slab, _fill(room[: slab.stop - slab.start], w, slab.start)) for slab in slabs)
@@ -221,7 +228,7 @@ def _dense_linear(x: Tensor, w: ResidentWeight, bias: Tensor | None) -> Tensor:
 
 
 def input_grad(grad: Tensor, w: ResidentWeight) -> Tensor:
-    """`grad @ w`. The slabs of a large weight are added in fp32."""
+    """Returns `grad @ w`. The slabs of a large weight are added in fp32."""
     flat, total = grad.reshape(-1, w.out_features), None
     with torch.autocast(grad.device.type, enabled=False):
         for slab, dense in _slabs(w, grad):
@@ -232,7 +239,7 @@ def input_grad(grad: Tensor, w: ResidentWeight) -> Tensor:
 
 
 def rows(w: ResidentWeight, index: Tensor) -> Tensor:
-    """fp32 `[len(index), in]`. As in `nn.Embedding`, an index outside the table fails an assertion on the device."""
+    """Returns fp32 `[len(index), in]`. As in `nn.Embedding`, a wrong index fails an assertion on the device."""
     index = _aligned(index.long())
     torch._assert_async(((index >= 0) & (index < w.out_features)).all(), "An index is outside the embedding table.")
     return _fill(index.new_empty((len(index), w.in_features), dtype=torch.float32), w, index=index)
@@ -243,11 +250,30 @@ def dequantize(w: ResidentWeight, dtype: torch.dtype) -> Tensor:
 
 
 def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int) -> Tensor:
-    facts, layer = _operand(w, None, x.dtype)
+    """As `reference.expert_linear`."""
+    facts, layer = _describe_layer(w, None, x.dtype)
     form, experts = _form(facts, x.get_device()), w.out_features // height
     with cuda.device(x.get_device()):
-        if len(x) and _suits(x.dtype) and (kernel := _kernel(variants.for_experts(x.dtype, form, len(x), experts), x)):
+        if (
+            len(x)
+            and _has_kernel_for(x.dtype)
+            and (kernel := _kernel(variants.for_experts(x.dtype, form, len(x), experts), x))
+        ):
             y = x.new_empty((len(x), height))
             kernel(_aligned(x), [layer._replace(height=height)], [y], len(x), _aligned(expert_index.long()), experts)
             return y
     return reference.expert_linear(x, w, expert_index, height)
+
+
+BACKEND = Backend(
+    device_type="cuda",
+    is_on_device=lambda tensor: is_on_gpu(tensor),
+    codebooks=_CODEBOOKS,
+    name=lambda device, w: kernel_name(cuda.current_device() if device.index is None else device.index, w),
+    linear=lambda x, w, bias, int8: products(x, (w,), (bias,))[0],
+    input_grad=input_grad,
+    rows=rows,
+    expert_linear=lambda x, w, index, height, int8: with_input_scales(expert_linear, x, w, index, height),
+    products=products,
+    dequantize=dequantize,
+)

@@ -5,8 +5,8 @@ edge each way, and it runs the very binary that real ones will: sizes other than
 """
 
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ from ..reference import ACTIVATIONS
 from .dense import Dense
 from .dot import Dot
 from .gemv import Gemv
-from .variants import Form, Layer, Variant, ceil_div
+from .variants import Form, Kernel, Layer, Variant, ceil_div
 
-_KERNELS = {"gemv": Gemv, "dot": Dot, "dense": Dense}
+_KERNELS: dict[str, Callable[[Variant, int], Kernel]] = {"gemv": Gemv, "dot": Dot, "dense": Dense}
 _GAIN = 0.5
 _EXPERTS = 3
 
@@ -28,8 +28,8 @@ class Mismatch(Exception):
     pass
 
 
-def checked(variant: Variant, device: torch.device, processors: int) -> Any:
-    """The variant, ready to call. Raises if it does not compile or is wrong."""
+def check_variant(variant: Variant, device: torch.device, processors: int) -> Kernel:
+    """Returns the variant, ready to call. Raises if it does not compile or is wrong."""
     kernel = _KERNELS[variant.kernel](variant, processors)
     with torch.device("cpu"), torch.no_grad():
         probe = _Probe(variant, device)
@@ -59,7 +59,7 @@ class _Probe:
         return 2.0 * self.integers(0, 2, *shape).double() - 1
 
     def values(self, size: float, *shape: int) -> Tensor:
-        """None is near zero, so that every term of a sum counts."""
+        """Returns random values of about `size`. None is near zero, so that every term of a sum counts."""
         return (self.signs(*shape) * self.integers(512, 1536, *shape) * (size / 1024)).to(self.variant.dtype)
 
     def blank(self, *shape: int) -> Tensor:
@@ -81,11 +81,11 @@ class _Probe:
             weight = replace(weight, input_scale=(2 ** self.integers(0, 3, size)).float() / 2)
         bias = self.values(1, height) if form.has_bias else None
         tensors = (qweight, scale, weight.zero_point, weight.input_scale, bias)
-        moved: list[Any] = [(qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
+        moved = [(qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
         layer = Layer._make((*moved, height, _GAIN))
         return layer, _GAIN * weight.dequantize().double(), torch.zeros(height) if bias is None else bias.double()
 
-    def rows(self, kernel: Any) -> list[_Comparison]:
+    def rows(self, kernel: Kernel) -> list[_Comparison]:
         (form,), count = self.variant.forms, 2 * self.variant.tiles.outputs + 3
         layer, weight, _ = self.layer(form, count + 5)
         found = self.blank(count, form.in_features)
@@ -96,10 +96,10 @@ class _Probe:
         kernel(layer, found, 5)
         return [(found, weight[5:], 0.0)]
 
-    def products(self, kernel: Any) -> list[_Comparison]:
+    def products(self, kernel: Kernel) -> list[_Comparison]:
         variant, size = self.variant, self.variant.forms[0].in_features
         rows, experts = variant.tiles.rows + 2, 1
-        routing: tuple[Any, ...] = ()
+        routing: tuple[object, ...] = ()
         index = torch.zeros(rows, dtype=torch.int64)
         if variant.indexed:
             # One expert has more than a tile of rows, one has none, and two rows name no expert.

@@ -3,6 +3,7 @@
 The numbers come from the compiled code's registers and instructions. None has been tuned on a GPU.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,9 @@ class Layer(NamedTuple):
     gain: float
 
 
+Kernel = Callable[..., None]  # a compiled variant, which writes into the tensors that it is given
+
+
 class Tiles(NamedTuple):
     rows: int
     outputs: int
@@ -94,7 +98,7 @@ def for_products(
     activation: str | None,
     processors: int,
 ) -> Variant | None:
-    """None where it is better to dequantize and let torch multiply."""
+    """Chooses a kernel for some products. Returns None where it is better to dequantize and let torch multiply."""
     has_dot = dtype != torch.float32  # tensor cores would round it
     work = rows * sum(heights) * forms[0].in_features
     if rows <= MAX_GEMV_ROWS and (rows <= 2 or work <= MAX_GEMV_WORK or not has_dot):
@@ -107,7 +111,7 @@ def for_products(
 
 
 def for_experts(dtype: torch.dtype, form: Form, rows: int, experts: int) -> Variant:
-    """Sorting rows by expert pays once several share each."""
+    """Chooses a kernel for a stack of experts. Sorting rows by expert pays once several rows share each."""
     few = rows <= 2 * experts or dtype == torch.float32
     return (gemv(dtype, (form,)) if few else dot(dtype, (form,), ceil_div(rows, experts)))._replace(indexed=True)
 
@@ -134,7 +138,7 @@ def dense(dtype: torch.dtype, form: Form, indexed: bool) -> Variant:
 
 
 def splits(variant: Variant, heights: tuple[int, ...], rows: int, processors: int) -> int:
-    """Into how many parts to cut the inputs, so that one wave of programs fills the device."""
+    """Returns into how many parts to cut the inputs, so that one wave of programs fills the device."""
     tiles = variant.tiles
     programs = ceil_div(rows, tiles.rows) * sum(ceil_div(height, tiles.outputs) for height in heights)
     enough_steps = variant.forms[0].in_features // (4 * tiles.inputs)

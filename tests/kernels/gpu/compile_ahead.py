@@ -75,4 +75,4 @@ if __name__ == "__main__":
     Binary.__call__ = compile_instead
     for variant in chosen("all" in sys.argv):
         with suppress(check.Mismatch):  # nothing ran
-            check.checked(variant, torch.device("cpu"), 132)
+            check.check_variant(variant, torch.device("cpu"), 132)

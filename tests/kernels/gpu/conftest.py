@@ -25,7 +25,7 @@ def launches(device, monkeypatch):
     from hf_quant_plugin.kernels.triton import check
     from hf_quant_plugin.kernels.triton.binary import Binary
 
-    names, launch, checked, ran = [], Binary.__call__, check.checked, []
+    names, launch, checked, ran = [], Binary.__call__, check.check_variant, []
 
     def recorded(binary, *arguments):
         names.append(binary.kernel.__name__.removesuffix("_kernel"))
@@ -38,7 +38,7 @@ def launches(device, monkeypatch):
         return kernel
 
     monkeypatch.setattr(Binary, "__call__", recorded)
-    monkeypatch.setattr(check, "checked", unrecorded)
+    monkeypatch.setattr(check, "check_variant", unrecorded)
     yield names
     assert not gpu._failures
     assert ran, "no kernel ran"

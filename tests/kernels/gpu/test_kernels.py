@@ -7,7 +7,10 @@ import torch
 from support.on_gpu import assert_close, layer
 from support.oracle import random_weight
 
-from hf_quant_plugin.kernels import ops, reference
+from hf_quant_plugin.kernels import ops
+from hf_quant_plugin.kernels.experts import expert_linear
+from hf_quant_plugin.kernels.resident import to_stream
+from hf_quant_plugin.kernels.stacks import with_input_scales
 from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton import variants
 
@@ -159,7 +162,7 @@ def test_shared_inputs_give_gradients(device, launches):
 )
 def test_each_row_meets_its_own_expert(device, launches, experts, index, kernel):
     (w, dense), x = layer(device, experts * 8, 96, input_scale=False), inputs(device, len(index), 96)
-    y = ops.gpu_expert_linear(x, w, torch.tensor(index, device=device), 8)
+    y = with_input_scales(gpu.expert_linear, x, w, torch.tensor(index, device=device), 8)
     for row, expert in enumerate(index):
         assert_close(y[row], x[row], dense.view(experts, 8, 96)[expert % experts] * (0 <= expert < experts))
     assert launches == [kernel]
@@ -191,13 +194,13 @@ def test_offsets_past_2_to_the_31_are_right(device, launches):
     """The last expert of 2^32 words. On the CPU, the pages before it are never touched."""
     (w, dense), x, count = layer(device, 8, 1024, bits=8, input_scale=False), inputs(device, 1, 1024), 2**24
     try:
-        tensors = [each.new_empty((count, *each.shape[1:])) for each in w[:3]]
+        tensors = [each.new_empty((count, *each.shape[1:])) for each in w.tensors().values()]
     except RuntimeError:
         pytest.skip("needs 18 GB of address space")
-    for large, small in zip(tensors, w, strict=False):
+    for large, small in zip(tensors, w.tensors().values(), strict=True):
         large[-8:] = small
     w = w._replace(qweight=tensors[0], scale=tensors[1], zero_point=tensors[2], out_features=count)
-    assert_close(ops.gpu_expert_linear(x, w, torch.tensor([count // 8 - 1], device=device), 8), x, dense)
+    assert_close(with_input_scales(gpu.expert_linear, x, w, torch.tensor([count // 8 - 1], device=device), 8), x, dense)
     found = ops.rows(w, torch.tensor([count - 1], device=device))
     torch.testing.assert_close(found.cpu().double(), dense[-1:], rtol=1e-6, atol=0)
     last = gpu._fill(x.new_empty((8, 1024), dtype=torch.float32), w, count - 8)
@@ -211,15 +214,15 @@ def test_tensors_that_do_not_fit_their_sizes_are_refused(device):
             ops.linear(x, w._replace(**wrong), None, False)
     with pytest.raises(ValueError, match="bias is"):
         ops.linear(x, w, inputs(device, 6), False)
-    with pytest.raises(ValueError, match=r"take \[n, 96\]"):
-        ops.gpu_expert_linear(x, w, torch.zeros(2, dtype=torch.int64, device=device), 7)
+    with pytest.raises(ValueError, match="experts of 5 outputs"):
+        expert_linear(x, w, torch.zeros(1, dtype=torch.int64, device=device), 5, False)
 
 
 def test_scales_that_rows_share_take_the_plain_path(device, caplog):
     weight = random_weight(8, 32, 4, 1)
     weight = replace(weight, scale=weight.scale[:2], zero_point=weight.zero_point[:2])
     x = inputs(device, 1, 32)
-    assert_close(ops.linear(x, reference.to_resident(weight.to(device)), None, False), x, weight.dequantize().double())
+    assert_close(ops.linear(x, to_stream(weight.to(device)), None, False), x, weight.dequantize().double())
     assert "using plain torch" in caplog.text
 
 

@@ -8,6 +8,8 @@ from support.on_gpu import assert_close, layer
 
 from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.kernels import ops, reference
+from hf_quant_plugin.kernels.stacks import with_input_scales
+from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.methods import METHODS
 from hf_quant_plugin.methods.rtn import rtn
 
@@ -40,7 +42,10 @@ def test_real_shapes_match_the_oracle_and_repeat_exactly(launches, out, in_, bit
 def test_many_experts_match_plain_torch(launches, rows):
     w, x = layer("cuda", 160 * 64, 1024, input_scale=False)[0], inputs(rows, 1024)
     index = torch.randint(160, (rows,), device="cuda")
-    assert relative_error(ops.gpu_expert_linear(x, w, index, 64), reference.expert_linear(x, w, index, 64)) < 1e-2
+    assert (
+        relative_error(with_input_scales(gpu.expert_linear, x, w, index, 64), reference.expert_linear(x, w, index, 64))
+        < 1e-2
+    )
 
 
 def every_op(x, w, index):
@@ -48,9 +53,9 @@ def every_op(x, w, index):
         ops.linear(x, w, None, False),
         *ops.linear_many(x, [w, w], [None, None], False),
         ops.gated_linear(x, w, w, None, None, "silu", False),
-        ops.gpu_expert_linear(x, w, index % 4, 64),
+        with_input_scales(gpu.expert_linear, x, w, index % 4, 64),
         ops.rows(w, index),
-        torch.ops.hf_quant_plugin.input_grad(x[:, :256], *w),
+        torch.ops.hf_quant_plugin.input_grad(x[:, :256], *w.op_arguments()),
     )
 
 

@@ -5,6 +5,8 @@ import torch
 from support.on_gpu import assert_close, layer
 
 from hf_quant_plugin.kernels import ops
+from hf_quant_plugin.kernels.backends import kernel_name
+from hf_quant_plugin.kernels.stacks import with_input_scales
 from hf_quant_plugin.kernels.triton import backend as gpu
 
 
@@ -23,8 +25,8 @@ def run_every_op(device):
     for rows in (1, 5, 300):
         assert_close(ops.linear(x[:rows], w, None, False), x[:rows], dense)
     assert_close(ops.linear_many(x[:1], [w, w], [None, None], False)[1], x[:1], dense)
-    assert_close(ops.gpu_expert_linear(x[:5], w, index, 8), x[:5], dense)
-    assert_close(torch.ops.hf_quant_plugin.input_grad(x[:3, :8], *w), x[:3, :8], dense.T)
+    assert_close(with_input_scales(gpu.expert_linear, x[:5], w, index, 8), x[:5], dense)
+    assert_close(torch.ops.hf_quant_plugin.input_grad(x[:3, :8], *w.op_arguments()), x[:3, :8], dense.T)
     torch.testing.assert_close(ops.rows(w, index).cpu(), dense[index.cpu()].float())
 
 
@@ -47,7 +49,7 @@ def test_a_missing_triton_is_named_with_its_remedy(device, binary, monkeypatch, 
     monkeypatch.setattr(gpu, "find_spec", lambda name: None)
     run_every_op(device)
     assert len(caplog.records) == 1 and "hf_quant_plugin[gpu]" in caplog.text
-    assert ops.kernel_name("cuda:0") == "torch (Triton is not installed)"
+    assert kernel_name("cuda:0") == "torch (Triton is not installed)"
 
 
 def one_code_wrong(layer):

@@ -13,12 +13,13 @@ static const hq_isa *isas[MAX_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
 enum {
-    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, INPUT_ORDER, BIAS,
-    OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, INT8, NAME_COUNT
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM,
+    /* The fields of a weight: its tensors, then the rest. */
+    QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, CODEBOOK, NAME_COUNT
 };
 static const char *const spellings[NAME_COUNT] = {
-    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "qweight", "scale", "zero_point", "input_scale",
-    "input_order", "bias", "out_features", "in_features", "bits", "group_size", "gain", "int8_activations"};
+    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "input_order", "bias", "int8_activations", "uniform",
+    "qweight", "scale", "zero_point", "input_scale", "out_features", "in_features", "bits", "group_size", "gain", "codebook"};
 static PyObject *names[NAME_COUNT];
 
 /* Each reader returns 0 with an exception set, so that they chain with &&. */
@@ -89,30 +90,52 @@ static int read_shape(PyObject *const *args, hq_weight *w) {
 
 static int64_t tile_bytes(const hq_weight *w) { return hq_ceil_div(w->out, 8) * hq_ceil_div(w->in, 32) * 32 * w->bits; }
 
-/* (isa, threads, qweight, scale, zero_point, input_scale, out, in, bits, group_size, gain) */
-#define WEIGHT_ARGUMENTS 11
-static int read_weight(PyObject *const *args, const hq_isa **isa, hq_pool *pool, hq_weight *w) {
+static int require(int condition, const char *fault) {
+    if (!condition) PyErr_SetString(PyExc_ValueError, fault);
+    return condition;
+}
+
+/* `field` is indexed by the names from QWEIGHT on. A stack has an input scale for each `height` outputs; for a
+ * single matrix, `height` is 0. */
+static int read_fields(PyObject *const *field, int64_t height, hq_weight *w) {
     long long scale_bytes, zero_bytes = 0;
     void *codes, *scale, *zero_point, *input_scale;
-    if (!read_context(args, isa, pool) ||
-        !read_shape(args + 6, w) || !read_int(args[9], "group_size", 1, w->in, &w->group_size) ||
-        !read_member(args[3], names[NBYTES], 0, &scale_bytes) ||
-        (args[4] != Py_None && !read_member(args[4], names[NBYTES], 0, &zero_bytes)))
+    /* Another codebook may have tensors and levels that this kernel would pass over. */
+    if (field[CODEBOOK] != names[UNIFORM] && PyObject_RichCompareBool(field[CODEBOOK], names[UNIFORM], Py_EQ) != 1) {
+        PyErr_Format(PyExc_ValueError, "The CPU kernel does not take the %R codebook", field[CODEBOOK]);
+        return 0;
+    }
+    if (!read_shape(field + OUT_FEATURES, w) || !read_int(field[GROUP_SIZE], "group_size", 1, w->in, &w->group_size) ||
+        !require(!height || (height % 8 == 0 && w->out % height == 0), "experts must be whole tiles") ||
+        !read_member(field[SCALE], names[NBYTES], 0, &scale_bytes) ||
+        (field[ZERO_POINT] != Py_None && !read_member(field[ZERO_POINT], names[NBYTES], 0, &zero_bytes)))
         return 0;
     const int64_t scales = hq_ceil_div(w->out, 8) * 8 * hq_ceil_div(w->in, w->group_size);
     w->scale_dtype = scale_bytes == 4 * scales ? HQ_F32 : HQ_F16;
     const int64_t scale_size = hq_dtype_size(w->scale_dtype);
     const int64_t zero_size = zero_bytes == 4 * scales ? 4 : zero_bytes == 2 * scales ? 2 : 1;
-    if (!read_tensor(args[2], "qweight", tile_bytes(w), 4, &codes) ||
-        !read_tensor(args[3], "scale", scales * scale_size, scale_size, &scale) ||
-        !read_optional(args[4], "zero_point", scales * zero_size, zero_size, &zero_point) ||
-        !read_optional(args[5], "input_scale", 4 * w->in, 4, &input_scale))
+    const int64_t matrices = height ? w->out / height : 1;
+    if (!read_tensor(field[QWEIGHT], "qweight", tile_bytes(w), 4, &codes) ||
+        !read_tensor(field[SCALE], "scale", scales * scale_size, scale_size, &scale) ||
+        !read_optional(field[ZERO_POINT], "zero_point", scales * zero_size, zero_size, &zero_point) ||
+        !read_optional(field[INPUT_SCALE], "input_scale", matrices * 4 * w->in, 4, &input_scale))
         return 0;
     w->codes = codes, w->scale = scale, w->input_scale = input_scale;
     w->zero_point = zero_size == 1 ? zero_point : NULL, w->float_zero = zero_size == 1 ? NULL : zero_point;
     w->zero_dtype = zero_size == 4 ? HQ_F32 : HQ_F16;
-    w->gain = (float)PyFloat_AsDouble(args[10]);
+    w->gain = (float)PyFloat_AsDouble(field[GAIN]);
     return !PyErr_Occurred();
+}
+
+/* Reads a ResidentWeight by the names of its fields. It is a named tuple, so it keeps them alive for the call. */
+static int read_weight(PyObject *weight, int64_t height, hq_weight *w) {
+    PyObject *field[NAME_COUNT];
+    int name = QWEIGHT;
+    if (!require(PyTuple_Check(weight), "the weight must be a ResidentWeight")) return 0;
+    while (name < NAME_COUNT && (field[name] = PyObject_GetAttr(weight, names[name]))) name++;
+    const int is_read = name == NAME_COUNT && read_fields(field, height, w);
+    while (name > QWEIGHT) Py_DECREF(field[--name]);
+    return is_read;
 }
 
 static PyObject *finish(const char *error) {
@@ -121,7 +144,7 @@ static PyObject *finish(const char *error) {
     return Py_None;
 }
 
-/* (weight arguments, x, bias, y, rows, dtype, int8) */
+/* (isa, threads, weight, x, bias, y, rows, dtype, int8) */
 static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     const char *error;
@@ -130,8 +153,8 @@ static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t coun
     int64_t rows, dtype, int8;
     void *x, *bias, *y;
     (void)module;
-    if (!has_arguments(count, WEIGHT_ARGUMENTS + 6) || !read_weight(args, &isa, &pool, &w)) return NULL;
-    args += WEIGHT_ARGUMENTS;
+    if (!has_arguments(count, 9) || !read_context(args, &isa, &pool) || !read_weight(args[2], 0, &w)) return NULL;
+    args += 3;
     if (!read_int(args[3], "rows", 0, MAX_SIZE, &rows) || !read_int(args[4], "dtype", HQ_F32, HQ_BF16, &dtype) ||
         !read_int(args[5], "int8", 0, 1, &int8))
         return NULL;
@@ -147,7 +170,7 @@ static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return finish(error);
 }
 
-/* (weight arguments, index, dense, count) */
+/* (isa, threads, weight, index, dense, count) */
 static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     const char *error;
@@ -156,8 +179,8 @@ static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t count)
     int64_t wanted;
     void *index, *dense;
     (void)module;
-    if (!has_arguments(count, WEIGHT_ARGUMENTS + 3) || !read_weight(args, &isa, &pool, &w)) return NULL;
-    args += WEIGHT_ARGUMENTS;
+    if (!has_arguments(count, 6) || !read_context(args, &isa, &pool) || !read_weight(args[2], 0, &w)) return NULL;
+    args += 3;
     if (!read_int(args[2], "count", 0, MAX_SIZE, &wanted) || !read_tensor(args[0], "index", 8 * wanted, 8, &index) ||
         !read_tensor(args[1], "dense", 4 * wanted * w.in, 4, &dense))
         return NULL;

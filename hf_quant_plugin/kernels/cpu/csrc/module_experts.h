@@ -1,19 +1,11 @@
 /* The binding of experts.c, as part of module.c. */
 
-/* (weight arguments with no input_scale, height, input_scale [experts][in]) */
-#define STACK_ARGUMENTS (WEIGHT_ARGUMENTS + 2)
-
-static int read_stack(PyObject *const *args, const hq_isa **isa, hq_pool *pool, hq_weight *w, int64_t *height) {
-    void *input_scale;
-    if (!read_weight(args, isa, pool, w) || !read_int(args[WEIGHT_ARGUMENTS], "height", 8, w->out, height) ||
-        !require(*height % 8 == 0 && w->out % *height == 0, "experts must be whole tiles") ||
-        !read_optional(args[WEIGHT_ARGUMENTS + 1], "input_scale", w->out / *height * 4 * w->in, 4, &input_scale))
-        return 0;
-    w->input_scale = input_scale;
-    return 1;
+/* A stack is two arguments: (weight, the outputs of one expert) */
+static int read_stack(PyObject *const *args, hq_weight *w, int64_t *height) {
+    return read_int(args[1], "height", 8, MAX_SIZE, height) && read_weight(args[0], *height, w);
 }
 
-/* (stack arguments, index, x, y, rows, dtype, int8) */
+/* (isa, threads, stack, index, x, y, rows, dtype, int8) */
 static PyObject *experts(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     const char *error;
@@ -22,8 +14,8 @@ static PyObject *experts(PyObject *module, PyObject *const *args, Py_ssize_t cou
     int64_t height, rows, dtype, int8;
     void *index, *x, *y;
     (void)module;
-    if (!has_arguments(count, STACK_ARGUMENTS + 6) || !read_stack(args, &isa, &pool, &w, &height)) return NULL;
-    args += STACK_ARGUMENTS;
+    if (!has_arguments(count, 10) || !read_context(args, &isa, &pool) || !read_stack(args + 2, &w, &height)) return NULL;
+    args += 4;
     if (!read_int(args[3], "rows", 0, MAX_SIZE, &rows) || !read_int(args[4], "dtype", HQ_F32, HQ_BF16, &dtype) ||
         !read_int(args[5], "int8", 0, 1, &int8))
         return NULL;
@@ -38,17 +30,17 @@ static PyObject *experts(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return finish(error);
 }
 
-/* (stack arguments twice, activation, int8, tokens, chosen, index, shares, x, y) */
+/* (isa, threads, first stack, last stack, activation, int8, tokens, chosen, index, shares, x, y) */
 static PyObject *mixture(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     hq_pool pool;
     hq_mixture_job job;
     (void)module;
-    if (!has_arguments(count, 2 * STACK_ARGUMENTS + 8) || !read_stack(args, &isa, &pool, &job.first, &job.first_height) ||
-        !read_stack(args + STACK_ARGUMENTS, &isa, &pool, &job.last, &job.last_height) ||
+    if (!has_arguments(count, 14) || !read_context(args, &isa, &pool) ||
+        !read_stack(args + 2, &job.first, &job.first_height) || !read_stack(args + 4, &job.last, &job.last_height) ||
         !require(job.first_height == job.last.in || job.first_height == 2 * job.last.in, "the stacks do not chain"))
         return NULL;
-    args += 2 * STACK_ARGUMENTS;
+    args += 6;
     if (!read_int(args[0], "activation", HQ_SILU, HQ_RELU2, &job.activation) || !read_int(args[1], "int8", 0, 1, &job.int8) ||
         !read_int(args[2], "tokens", 0, MAX_SIZE, &job.tokens) || !read_int(args[3], "chosen", 1, 1 << 16, &job.chosen) ||
         !read_tensor(args[4], "index", 8 * job.tokens * job.chosen, 8, &job.index) ||

@@ -1,4 +1,4 @@
-/* The binding of fused.h, as part of module.c. kernels/fused.py has the tuples that it reads. Layers and norms
+/* The binding of fused.h, as part of module.c. cpu/fused.py has the tuples that it reads. Layers and norms
  * arrive as their parameter dicts and are read on every call, so that no address is ever kept. */
 
 static PyObject *float_dtypes; /* torch's, in the order of hq_dtype */
@@ -33,11 +33,6 @@ static int unpack(PyObject *tuple, const char *name, Py_ssize_t size, PyObject *
     }
     for (Py_ssize_t i = 0; i < size; i++) items[i] = PyTuple_GetItem(tuple, i);
     return 1;
-}
-
-static int require(int condition, const char *fault) {
-    if (!condition) PyErr_SetString(PyExc_ValueError, fault);
-    return condition;
 }
 
 static int read_float(PyObject *object, float *value) {
@@ -78,21 +73,19 @@ static int read_fp32(PyObject *tensor, const char *name, int64_t count, float **
 }
 
 /* (parameters, the attributes of its QuantState) */
-static int read_layer(held *h, PyObject *const *context, PyObject *tuple, hq_layer *layer) {
-    PyObject *dicts[2], *args[WEIGHT_ARGUMENTS] = {context[0], context[1]};
-    const hq_isa *isa;
-    hq_pool pool;
+static int read_layer(held *h, PyObject *tuple, hq_layer *layer) {
+    PyObject *dicts[2], *field[NAME_COUNT];
     long long dimensions;
     int64_t int8;
     void *order;
     if (!unpack(tuple, "a layer", 2, dicts) || !require(PyDict_Check(dicts[0]) && PyDict_Check(dicts[1]), "bad layer"))
         return 0;
-    for (int i = 0; i < 4; i++) args[2 + i] = entry(h, dicts[0], names[QWEIGHT + i]);
-    for (int i = 0; i < 5; i++)
-        if (!require((args[6 + i] = PyDict_GetItem(dicts[1], names[OUT_FEATURES + i])) != NULL, "bad layer")) return 0;
+    for (int name = QWEIGHT; name < OUT_FEATURES; name++) field[name] = entry(h, dicts[0], names[name]);
+    for (int name = OUT_FEATURES; name < NAME_COUNT; name++)
+        if (!require((field[name] = PyDict_GetItem(dicts[1], names[name])) != NULL, "bad layer")) return 0;
     PyObject *rounds = PyDict_GetItem(dicts[1], names[INT8]);
-    if (!read_member(args[2], names[NDIM], 0, &dimensions) || !require(dimensions == 4, "qweight is not in tiles") ||
-        !read_weight(args, &isa, &pool, &layer->w) || !require(rounds != NULL, "bad layer") ||
+    if (!read_fields(field, 0, &layer->w) || !read_member(field[QWEIGHT], names[NDIM], 0, &dimensions) ||
+        !require(dimensions == 4, "qweight is not in tiles") || !require(rounds != NULL, "bad layer") ||
         !read_int(rounds, "int8", 0, 1, &int8) ||
         !read_optional_floats(entry(h, dicts[0], names[BIAS]), "bias", layer->w.out, &layer->bias) ||
         !read_optional(entry(h, dicts[0], names[INPUT_ORDER]), "input_order", 4 * layer->w.in, 4, &order))
@@ -103,13 +96,12 @@ static int read_layer(held *h, PyObject *const *context, PyObject *tuple, hq_lay
     return require(!outside, "input_order is out of range");
 }
 
-static int read_layers(held *h, PyObject *const *context, PyObject *tuple, Py_ssize_t least, Py_ssize_t most,
-                       hq_layers *layers) {
+static int read_layers(held *h, PyObject *tuple, Py_ssize_t least, Py_ssize_t most, hq_layers *layers) {
     const Py_ssize_t count = PyTuple_Size(tuple);
     if (count < 0 || !require(least <= count && count <= most, "too many or too few layers")) return 0;
     layers->count = (int)count, layers->out = 0;
     for (int i = 0; i < count; i++) {
-        if (!read_layer(h, context, PyTuple_GetItem(tuple, i), layers->layer + i) ||
+        if (!read_layer(h, PyTuple_GetItem(tuple, i), layers->layer + i) ||
             !require(layers->layer[i].w.in == layers->layer[0].w.in, "the layers differ in their inputs"))
             return 0;
         layers->out += layers->layer[i].w.out;
@@ -149,9 +141,9 @@ static PyObject *branch(PyObject *module, PyObject *const *args, Py_ssize_t coun
     held h = {.count = 0};
     (void)module;
     if (!has_arguments(count, 7) || !read_context(args, &isa, &pool) || !unpack(args[4], "branch", 6, spec) ||
-        !read_int(args[3], "rows", 0, MAX_SIZE, &job.rows) || !read_layers(&h, args, spec[0], 0, 2, &job.first) ||
+        !read_int(args[3], "rows", 0, MAX_SIZE, &job.rows) || !read_layers(&h, spec[0], 0, 2, &job.first) ||
         !read_int(spec[1], "activation", HQ_SILU, HQ_RELU2, &activation) ||
-        !read_layers(&h, args, spec[2], 1, 1, &job.last))
+        !read_layers(&h, spec[2], 1, 1, &job.last))
         return release(&h, NULL);
     const int64_t inner = job.last.layer[0].w.in, in = job.first.count ? job.first.layer[0].w.in : inner;
     job.activation = (hq_activation)activation;
@@ -179,7 +171,7 @@ static PyObject *heads(PyObject *module, PyObject *const *args, Py_ssize_t count
         !require(job.batch * job.tokens <= MAX_SIZE, "too many rows") ||
         !read_int(args[6], "table_batch", 0, MAX_SIZE, &job.table_batch) ||
         !require(job.table_batch == 1 || job.table_batch == job.batch, "the rotary tables have another batch size") ||
-        !read_layers(&h, args, spec[1], 1, HQ_MOST_LAYERS, &job.layers) ||
+        !read_layers(&h, spec[1], 1, HQ_MOST_LAYERS, &job.layers) ||
         !read_int(spec[4], "heads", 1, MAX_SIZE, &job.heads) || !read_int(spec[5], "key_heads", 1, MAX_SIZE, &job.key_heads) ||
         !read_int(spec[6], "width", 1, MAX_SIZE, &job.width) ||
         !require((job.heads + 2 * job.key_heads) * job.width == job.layers.out, "the heads do not fit the layers") ||

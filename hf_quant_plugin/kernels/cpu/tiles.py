@@ -1,0 +1,53 @@
+"""Converts a weight to and from the CPU kernel's tiles of eight rows, which csrc/kernel.h describes."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...tensor.codebooks import require_codebook
+from ...tensor.packing import packed_words
+from ...tensor.weight import QuantWeight
+from .. import cpu
+from ..huge_pages import empty_words
+from ..resident import Layout, ResidentWeight, as_bytes, as_floats, from_stream, to_stream
+
+
+def _tile_groups(values: Tensor) -> Tensor:
+    """`[out, groups]` -> `[tiles, groups, 8]`, with floats as bytes."""
+    if len(values) % 8:
+        values = pad(values, (0, 0, 0, -len(values) % 8))
+    tiled = values.reshape(-1, 8, values.shape[1]).transpose(1, 2).contiguous()
+    return as_bytes(tiled) if tiled.is_floating_point() else tiled
+
+
+def _untile_groups(values: Tensor, out_features: int) -> Tensor:
+    return values.transpose(1, 2).reshape(-1, values.shape[1])[:out_features].contiguous()
+
+
+def to_tiles(weight: QuantWeight) -> ResidentWeight:
+    require_codebook(weight.codebook, cpu.CODEBOOKS, "The CPU kernel")
+    w = to_stream(weight)
+    tiles = empty_words((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
+    cpu._C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
+    return w._replace(
+        layout=Layout.TILES,
+        qweight=tiles,
+        scale=_tile_groups(weight.scale),
+        zero_point=None if weight.zero_point is None else _tile_groups(weight.zero_point),
+        # A copy lets go of the checkpoint's mapping, and is aligned.
+        input_scale=None if w.input_scale is None else w.input_scale.clone(),
+    )
+
+
+def from_tiles(w: ResidentWeight) -> QuantWeight:
+    """The inverse of `to_tiles`, on whichever device other code has moved the tiles to."""
+    if not (w.qweight.is_cpu or w.qweight.is_meta):
+        on_cpu = w.with_tensors({name: tensor.cpu() for name, tensor in w.tensors().items()})
+        return from_tiles(on_cpu).to(w.qweight.device)
+    stream = w.qweight.new_empty((w.out_features, packed_words(w.in_features, w.bits)))
+    if not stream.is_meta:
+        cpu._C.repack(torch.get_num_threads(), stream, w.qweight, w.out_features, w.in_features, w.bits, False)
+    scale = _untile_groups(as_floats(w.scale), w.out_features)
+    if (zero_point := w.zero_points()) is not None:
+        zero_point = _untile_groups(zero_point, w.out_features)
+    return from_stream(w._replace(layout=Layout.STREAM, qweight=stream, scale=scale, zero_point=zero_point))

@@ -1,0 +1,62 @@
+"""What the back ends share for a stack of experts.
+
+A stack is one weight of `[experts * height, in]`, and each row of the input meets one expert's part of it.
+Its `input_scale` is `[experts, in]`.
+"""
+
+from collections.abc import Callable
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from .resident import ResidentWeight, as_floats
+
+_LARGEST_FP16_INPUT = 2**15
+
+
+def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
+    """Returns a view of one expert's weight, in the stack's layout."""
+    size = height // 8 if w.is_tiled else height
+    part = slice(expert * size, (expert + 1) * size)
+    tensors = {name: tensor[expert if name == "input_scale" else part] for name, tensor in w.tensors().items()}
+    return w.with_tensors(tensors)._replace(out_features=height)
+
+
+def checked_choices(index: Tensor, experts: int) -> list[int]:
+    """Returns `index` as a list, and raises if it names an expert that is not there."""
+    chosen = index.tolist()
+    if (lowest := min(chosen)) < 0 or max(chosen) >= experts:
+        raise IndexError(f"Expert {lowest if lowest < 0 else max(chosen)} was chosen, and there are {experts}.")
+    return chosen
+
+
+def by_expert(x: Tensor, index: Tensor, experts: int, product: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Calls `product` once for each expert in `index`, on the rows of `x` that chose it."""
+    chosen = checked_choices(index, experts)
+    runs = [(expert, len(list(run))) for expert, run in groupby(chosen)]
+    if len(runs) > len(set(chosen)):
+        index, order = index.sort(stable=True)
+        return by_expert(x[order], index, experts, product)[order.argsort()]
+    parts = x.split([size for _, size in runs])
+    return torch.cat([product(part, expert) for part, (expert, _) in zip(parts, runs, strict=True)])
+
+
+def with_input_scales(
+    product: Callable[[Tensor, ResidentWeight, Tensor, int], Tensor],
+    x: Tensor,
+    w: ResidentWeight,
+    index: Tensor,
+    height: int,
+) -> Tensor:
+    """Applies each row's input scale to `x`, for a `product` that takes a stack with none."""
+    index = index.to(x.device)
+    if w.input_scale is None:
+        return product(x, w, index, height)
+    scaled = x * as_floats(w.input_scale)[index]
+    w = w._replace(input_scale=None)
+    if x.dtype != torch.float16:
+        return product(scaled.to(x.dtype), w, index, height)
+    # The scale may take x past the range of fp16, so such rows are shrunk first and grown afterwards.
+    excess = scaled.abs().amax(-1, keepdim=True).div_(_LARGEST_FP16_INPUT).clamp_(min=1)
+    return product((scaled / excess).half(), w, index, height).mul_(excess)
