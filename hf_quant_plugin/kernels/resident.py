@@ -78,12 +78,15 @@ class ResidentWeight(NamedTuple):
             extra={name: found[name] for name in self.extra},
         )
 
-    def zero_points(self) -> Tensor | None:
-        """Returns `zero_point` in its own dtype: uint8 for fixed point, or floats."""
-        zero_point = self.zero_point
-        # Only floats as bytes have an axis more than the groups have.
-        group_axes = 3 if self.is_tiled else 2
-        return as_floats(zero_point) if zero_point is not None and zero_point.ndim > group_axes else zero_point
+    def typed_tensors(self) -> dict[str, Tensor]:
+        """Returns `tensors()`, with the floats that are held as bytes viewed as floats again."""
+        codebook = CODEBOOKS[self.codebook]
+        specs = {"scale": codebook.scale, **codebook.extra_tensors}
+        floats = {"input_scale", *(name for name, spec in specs.items() if spec.dtypes[0].is_floating_point)}
+        # A zero point may be either. As bytes, a float has one axis more than the groups have.
+        if self.zero_point is not None and self.zero_point.ndim > (3 if self.is_tiled else 2):
+            floats.add("zero_point")
+        return {name: as_floats(tensor) if name in floats else tensor for name, tensor in self.tensors().items()}
 
     def op_tensors(self) -> list[Tensor | None]:
         tensors = self.tensors()
@@ -140,17 +143,17 @@ def to_stream(weight: QuantWeight) -> ResidentWeight:
 
 def from_stream(w: ResidentWeight) -> QuantWeight:
     """The inverse of `to_stream`. The gain is left out."""
-    dtypes = CODEBOOKS[w.codebook].extra_tensors
+    typed = w.typed_tensors()
     return QuantWeight(
         qweight=w.qweight,
-        scale=as_floats(w.scale),
-        zero_point=w.zero_points(),
-        input_scale=None if w.input_scale is None else as_floats(w.input_scale),
+        scale=typed["scale"],
+        zero_point=typed.get("zero_point"),
+        input_scale=typed.get("input_scale"),
         in_features=w.in_features,
         bits=w.bits,
         group_size=w.group_size,
         codebook=w.codebook,
-        extra={name: t if t.dtype == dtypes[name] else t.view(dtypes[name]).squeeze(-1) for name, t in w.extra.items()},
+        extra=extra_tensors(typed),
     )
 
 

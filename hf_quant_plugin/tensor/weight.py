@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .codebooks import CODEBOOKS, require_codebook, uniform
+from .codebooks.interface import FLOATS, TensorSpec
 from .groups import in_groups, per_input, row_slabs, sum_groups  # noqa: F401
 from .packing import packed_words, unpack
 from .scheme import UNIFORM, Scheme
@@ -17,8 +18,7 @@ ROW_TENSORS = ("qweight", "scale", "zero_point", *EXTRA_TENSORS)  # these have a
 KERNEL_TENSORS = (*ROW_TENSORS, "input_scale")
 TENSOR_NAMES = (*KERNEL_TENSORS, "input_order")
 
-_FLOATS = (torch.float16, torch.float32)
-_ALLOWED_DTYPES = {"scale": _FLOATS, "zero_point": (torch.uint8, *_FLOATS)}
+_ZERO_POINT = TensorSpec((torch.uint8, *FLOATS))
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class QuantWeight:
     """
 
     qweight: Tensor  # int32 [out, ceil(in * bits / 32)]
-    scale: Tensor  # fp16, or fp32 where fp16 cannot hold it, [out, groups]
+    scale: Tensor  # [out, groups]: fp16, fp32 where fp16 cannot hold it, or codes if the codebook says so
     zero_point: Tensor | None  # [out, groups]: uint8 in `zero_point_unit`s, or floats; None when symmetric
     input_scale: Tensor | None  # fp32 [in]: multiplies the decoded columns
     in_features: int
@@ -42,6 +42,8 @@ class QuantWeight:
 
     def __post_init__(self) -> None:
         require_codebook(self.codebook, CODEBOOKS, "This release")
+        if self.zero_point is not None and not CODEBOOKS[self.codebook].has_zero_points:
+            raise ValueError(f"A {self.codebook} weight has no zero points.")
         needed = CODEBOOKS[self.codebook].extra_tensors
         if self.extra.keys() != needed.keys():
             raise ValueError(f"A {self.codebook} weight has the extra tensors {list(needed)}, not {list(self.extra)}.")
@@ -137,14 +139,15 @@ class QuantWeight:
 
     def check_replacement(self, tensors: Mapping[str, Tensor], prefix: str) -> None:
         """Raises unless `tensors` are a full set that can stand in for this weight's. `prefix` names the layer."""
-        needed = self.tensors()
+        needed, codebook = self.tensors(), CODEBOOKS[self.codebook]
+        specs = {"scale": codebook.scale, "zero_point": _ZERO_POINT, **codebook.extra_tensors}
         for name in TENSOR_NAMES:
             if (name in needed) != (name in tensors):
                 fault = "missing from the checkpoint" if name in needed else "in the checkpoint, but not in this scheme"
                 raise ValueError(f"{prefix}{name} is {fault}. Is the file whole, and is its config.json the right one?")
             if name not in needed:
                 continue
-            found, dtypes = tensors[name], _ALLOWED_DTYPES.get(name, (needed[name].dtype,))
+            found, dtypes = tensors[name], specs[name].dtypes if name in specs else (needed[name].dtype,)
             if found.shape != needed[name].shape or found.dtype not in dtypes:
                 raise ValueError(
                     f"{prefix}{name} is {found.dtype} {list(found.shape)}; {self.bits} bits in groups of "
@@ -156,20 +159,23 @@ class QuantWeight:
 
 def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_scale: bool) -> QuantWeight:
     """Returns a weight on the meta device, which has its tensors' shapes and dtypes and takes no memory."""
+    codebook = CODEBOOKS[scheme.codebook]
+    inputs_covered = {"group": scheme.group_size, "super-group": codebook.super_group_size, "row": None}
 
-    def by_group(dtype: torch.dtype) -> Tensor:
-        return torch.empty((out_features, -(-in_features // scheme.group_size)), dtype=dtype, device="meta")
+    def blank(spec: TensorSpec) -> Tensor:
+        columns = -(-in_features // (inputs_covered[spec.covers] or in_features))
+        return torch.empty((out_features, columns), dtype=spec.dtypes[0], device="meta")
 
     return QuantWeight(
         qweight=torch.empty((out_features, packed_words(in_features, scheme.bits)), dtype=torch.int32, device="meta"),
-        scale=by_group(torch.float16),
-        zero_point=None if scheme.symmetric else by_group(torch.uint8),
+        scale=blank(codebook.scale),
+        zero_point=blank(_ZERO_POINT) if codebook.has_zero_points and not scheme.symmetric else None,
         input_scale=torch.empty(in_features, dtype=torch.float32, device="meta") if has_input_scale else None,
         in_features=in_features,
         bits=scheme.bits,
         group_size=scheme.group_size,
         codebook=scheme.codebook,
-        extra={name: by_group(dtype) for name, dtype in CODEBOOKS[scheme.codebook].extra_tensors.items()},
+        extra={name: blank(spec) for name, spec in codebook.extra_tensors.items()},
     )
 
 

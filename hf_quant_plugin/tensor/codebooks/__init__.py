@@ -1,14 +1,21 @@
-"""The table of codebooks. Each is a file in this folder that defines `CODEBOOK`."""
+"""The table of codebooks."""
 
 from collections.abc import Collection
 from importlib import import_module
 
 from .interface import Codebook
 
-_NAMES = [
+# Each of these files defines `CODEBOOKS`, by name.
+_FILES = [
     "uniform",
+    "affine",
+    "bitsandbytes",
+    "floats",
+    "ggml",
 ]
-CODEBOOKS: dict[str, Codebook] = {name: import_module(f"{__name__}.{name}").CODEBOOK for name in _NAMES}
+CODEBOOKS: dict[str, Codebook] = {
+    name: codebook for file in _FILES for name, codebook in import_module(f"{__name__}.{file}").CODEBOOKS.items()
+}
 
 
 def require_codebook(codebook: str, known: Collection[str], user: str) -> None:

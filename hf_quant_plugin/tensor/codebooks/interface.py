@@ -2,18 +2,34 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..scheme import Scheme
 
+FLOATS = (torch.float16, torch.float32)
 
-@dataclass(frozen=True)
+
+class TensorSpec(NamedTuple):
+    """A tensor with a row for each output."""
+
+    dtypes: tuple[torch.dtype, ...]  # those that it may have, the usual one first
+    # Each value covers one "group" of inputs, a whole "row", or a "super-group", which is a run of groups.
+    # A row has as many super-groups as the tensor has columns, all of the same length.
+    covers: str = "group"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Codebook:
     """Says what a code stands for."""
 
     # Takes uint8 codes `[out, in]`, the weight's tensors by name, and its scheme. Returns new fp32 `[out, in]`.
     decode: Callable[[Tensor, Mapping[str, Tensor], Scheme], Tensor]
-    # The name and dtype of each `[out, groups]` tensor that it needs beside `scale` and `zero_point`.
-    extra_tensors: Mapping[str, torch.dtype] = field(default_factory=dict)
+    scale: TensorSpec = field(default=TensorSpec(FLOATS))
+    extra_tensors: Mapping[str, TensorSpec] = field(default_factory=dict)  # those it needs beside `scale`
+    has_zero_points: bool = False
+    bits: int | None = None  # None where any width will do
+    group_size: int | None = None  # None where any size will do
+    super_group_size: int | None = None  # the usual inputs in one; None is a whole row

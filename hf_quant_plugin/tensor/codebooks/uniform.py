@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..groups import per_input
-from ..scheme import Scheme
+from ..scheme import UNIFORM, Scheme
 from .interface import Codebook
 
 
@@ -34,4 +34,4 @@ def _decode(codes: Tensor, tensors: Mapping[str, Tensor], scheme: Scheme) -> Ten
     return (codes - zero).mul_(scale)
 
 
-CODEBOOK = Codebook(_decode)
+CODEBOOKS = {UNIFORM: Codebook(decode=_decode, has_zero_points=True)}

@@ -27,11 +27,9 @@ refused = lambda: pytest.raises(ValueError, match="'squares' codebook")  # noqa:
 def make_weight(rows=96, columns=96):
     """Returns a weight in groups of 32, and the matrix that it stands for."""
     codes = torch.randint(16, (rows, columns), dtype=torch.uint8)
-    scale, offset = (torch.rand(rows, columns // 32).mul(size).half() for size in (1e-3, -0.08))
-    weight = QuantWeight(
-        pack(codes, 4), scale, None, None, columns, 4, 32, codebook="squares", extra={"offset": offset}
-    )
-    return weight, codes.float() ** 2 * scale.repeat_interleave(32, 1) + offset.repeat_interleave(32, 1)
+    scale, floor = (torch.rand(rows, columns // 32).mul(size).half() for size in (1e-3, -0.08))
+    weight = QuantWeight(pack(codes, 4), scale, None, None, columns, 4, 32, codebook="squares", extra={"floor": floor})
+    return weight, codes.float() ** 2 * scale.repeat_interleave(32, 1) + floor.repeat_interleave(32, 1)
 
 
 @pytest.fixture
@@ -112,5 +110,5 @@ def test_saving_editing_and_every_method_refuse_it(models, tmp_path):
 
 
 def test_it_cannot_lose_its_extra_tensor():
-    with pytest.raises(ValueError, match=r"extra tensors \['offset'\]"):
+    with pytest.raises(ValueError, match=r"extra tensors \['floor'\]"):
         replace(make_weight()[0], extra={})
