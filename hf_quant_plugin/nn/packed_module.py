@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from ..kernels import ops
 from ..kernels.resident import ResidentWeight, extra_tensors, layout_of, to_stream
 from ..log import warn_once
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, in_input_order, in_stored_order
 from .offload import is_offloaded, share_offloaded_tensors
 from .shards import gather_shards, is_sharded
@@ -40,7 +41,7 @@ class PackedModule(nn.Module):
             held["scale"],
             held["zero_point"],
             held["input_scale"],
-            extra_tensors(held),
+            {} if state.codebook == UNIFORM else extra_tensors(held),  # every product asks, so skip the search
             state.out_features,
             state.in_features,
             state.bits,

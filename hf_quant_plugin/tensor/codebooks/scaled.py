@@ -59,7 +59,7 @@ class Formula:
 
     def offsets(self, tensors: Mapping[str, Tensor]) -> Tensor:
         """Returns each group's offset, as fp32 `[out, groups]`."""
-        offset = (tensors["scale"] >> 4 if self.scale_code is ScaleCode.NIBBLES else tensors["offset"]).float()
+        offset = (tensors["scale"] >> 4 if self.scale_code is ScaleCode.NIBBLES else tensors["group_offset"]).float()
         return offset if self.super_dtype is None else offset * _per_group(tensors["super_offset"], offset.shape[1])
 
     def decode(self, codes: Tensor, tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:
@@ -74,7 +74,7 @@ class Formula:
     def extra_specs(self) -> dict[str, TensorSpec]:
         specs = {}
         if self.has_offset and self.scale_code is not ScaleCode.NIBBLES:
-            specs["offset"] = self.scale_spec()
+            specs["group_offset"] = self.scale_spec()
         if self.super_dtype is not None:
             names = ("super_scale", "super_offset") if self.has_offset else ("super_scale",)
             specs |= dict.fromkeys(names, TensorSpec((self.super_dtype,), "super-group"))
