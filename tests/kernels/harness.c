@@ -24,6 +24,7 @@ int main(int count, char **paths) {
     for (;;) {
         const int64_t *n = next_buffer();
         hq_weight w = {.out = n[0], .in = n[1], .bits = (int)n[2], .group_size = n[3], .scale_dtype = n[4], .gain = 1};
+        w.groups = hq_ceil_div(w.in, w.group_size);
         hq_call call = {.rows = n[5], .dtype = n[6], .int8 = (int)n[7]};
         uint32_t *stream = next_buffer(), *tiles = malloc(hq_ceil_div(w.out, 8) * hq_ceil_div(w.in, 32) * 32 * w.bits);
         w.codes = (uint8_t *)tiles;

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ...tensor.scheme import UNIFORM
+from .codebooks import describe_codebooks
 
-CODEBOOKS = (UNIFORM,)
+_CODEBOOK_ARGUMENTS = dict(describe_codebooks())
+CODEBOOKS = (UNIFORM, *_CODEBOOK_ARGUMENTS)
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as `hq_dtype` in csrc/kernel.h
 
 
@@ -21,6 +23,8 @@ def _load_extension() -> Any:
     library = ctypes.CDLL(next((str(folder / name) for name in names if (folder / name).exists()), names[0]))
     extension.use_pool(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
     extension.use_dtypes(tuple(DTYPE_CODES))
+    for name, arguments in _CODEBOOK_ARGUMENTS.items():
+        extension.add_codebook(name, *arguments)
     return extension
 
 

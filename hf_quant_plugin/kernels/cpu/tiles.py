@@ -9,7 +9,7 @@ from ...tensor.packing import packed_words
 from ...tensor.weight import QuantWeight
 from .. import cpu
 from ..huge_pages import empty_words
-from ..resident import Layout, ResidentWeight, as_bytes, as_floats, from_stream, to_stream
+from ..resident import Layout, ResidentWeight, as_bytes, from_stream, to_stream
 
 
 def _tile_groups(values: Tensor) -> Tensor:
@@ -29,14 +29,10 @@ def to_tiles(weight: QuantWeight) -> ResidentWeight:
     w = to_stream(weight)
     tiles = empty_words((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
     cpu._C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
-    return w._replace(
-        layout=Layout.TILES,
-        qweight=tiles,
-        scale=_tile_groups(weight.scale),
-        zero_point=None if weight.zero_point is None else _tile_groups(weight.zero_point),
-        # A copy lets go of the checkpoint's mapping, and is aligned.
-        input_scale=None if w.input_scale is None else w.input_scale.clone(),
-    )
+    tensors = {name: _tile_groups(tensor) for name, tensor in weight.row_tensors().items() if name != "qweight"}
+    if w.input_scale is not None:  # a copy lets go of the checkpoint's mapping, and is aligned
+        tensors["input_scale"] = w.input_scale.clone()
+    return w.with_tensors({"qweight": tiles, **tensors})._replace(layout=Layout.TILES)
 
 
 def from_tiles(w: ResidentWeight) -> QuantWeight:
@@ -47,7 +43,6 @@ def from_tiles(w: ResidentWeight) -> QuantWeight:
     stream = w.qweight.new_empty((w.out_features, packed_words(w.in_features, w.bits)))
     if not stream.is_meta:
         cpu._C.repack(torch.get_num_threads(), stream, w.qweight, w.out_features, w.in_features, w.bits, False)
-    scale = _untile_groups(as_floats(w.scale), w.out_features)
-    if (zero_point := w.zero_points()) is not None:
-        zero_point = _untile_groups(zero_point, w.out_features)
-    return from_stream(w._replace(layout=Layout.STREAM, qweight=stream, scale=scale, zero_point=zero_point))
+    by_group = {name: tensor for name, tensor in w.typed_tensors().items() if name not in ("qweight", "input_scale")}
+    tensors = {name: _untile_groups(tensor, w.out_features) for name, tensor in by_group.items()}
+    return from_stream(w.with_tensors({"qweight": stream, **tensors})._replace(layout=Layout.STREAM))

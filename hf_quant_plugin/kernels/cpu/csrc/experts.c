@@ -6,14 +6,21 @@
 static const void *advanced(const void *data, int64_t bytes) { return data ? (const char *)data + bytes : NULL; }
 
 static hq_weight one_expert(const hq_weight *stack, int64_t height, int64_t expert) {
-    const int64_t scales = expert * height * hq_ceil_div(stack->in, stack->group_size);
+    const int64_t scales = expert * height * stack->groups;
+    const int has_floats = !stack->codebook || stack->codebook->scale_code == HQ_SCALE_FLOAT;
     hq_weight w = *stack;
     w.out = height;
     w.codes = advanced(w.codes, expert * height / 8 * hq_ceil_div(w.in, 32) * 32 * w.bits);
-    w.scale = advanced(w.scale, scales * hq_dtype_size(w.scale_dtype));
+    w.scale = advanced(w.scale, scales * (has_floats ? hq_dtype_size(w.scale_dtype) : 1));
     w.zero_point = advanced(w.zero_point, scales);
     w.float_zero = advanced(w.float_zero, scales * hq_dtype_size(w.zero_dtype));
     w.input_scale = advanced(w.input_scale, expert * 4 * w.in);
+    if (w.codebook) {
+        const int64_t super_bytes = expert * height * w.supers * hq_dtype_size(w.codebook->super_dtype);
+        w.offset = advanced(w.offset, scales * (has_floats ? hq_dtype_size(w.offset_dtype) : 1));
+        w.super_scale = advanced(w.super_scale, super_bytes), w.super_offset = advanced(w.super_offset, super_bytes);
+        w.scale_shift = advanced(w.scale_shift, expert * height * 4);
+    }
     return w;
 }
 

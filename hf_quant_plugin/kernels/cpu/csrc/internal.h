@@ -29,6 +29,9 @@ typedef struct {
     int64_t blocks, groups, tiles;
     const segment *segments;
     int64_t segment_count;
+    /* Integer products centre their codes on 2^(code_bits - 1). They are summed as codes of sum_bits would be:
+     * 4 in 16 bits, 7 in 32 bits, or 8 with the codes centred first. */
+    int code_bits, sum_bits;
     int whole_blocks; /* no group ends inside a block */
     char *prepared;   /* for each row: its slots, or x * input_scale in fp32 when exact */
     int64_t slot_bytes, row_bytes;

@@ -4,7 +4,8 @@
  * 32-byte vectors. A block is read in eight steps; step s yields one byte for each row r and input
  * 4s + j, at position 4r + j. At 8 bits, vector s is step s. Other widths are cut into planes of
  * 4, 2 and 1 bits, lowest bits first, and a plane of w bits holds 8 / w steps in each vector.
- * Scales and zero points are [tiles][groups][8]. Padding is zero. */
+ * Scales, zero points and offsets are [tiles][groups][8], and their second level [tiles][supers][8].
+ * Padding is zero. */
 #ifndef HQ_KERNEL_H
 #define HQ_KERNEL_H
 
@@ -45,8 +46,28 @@
 
 typedef enum { HQ_F32, HQ_F16, HQ_BF16 } hq_dtype;
 
+typedef enum { HQ_LEVELS_INTEGER, HQ_LEVELS_TABLE, HQ_LEVELS_E4M3 } hq_level_kind;
+typedef enum { HQ_SCALE_FLOAT, HQ_SCALE_INT8, HQ_SCALE_NIBBLES, HQ_SCALE_E4M3, HQ_SCALE_E8M0, HQ_SCALE_TABLE } hq_scale_code;
+
+/* Any codebook but the uniform one. A code stands for level(code) * scale + offset, as in codebooks/scaled.py. */
 typedef struct {
-    int64_t out, in, group_size;
+    hq_level_kind level_kind;
+    int zero; /* an integer level is code - zero */
+    hq_scale_code scale_code;
+    int has_offset, has_supers;
+    hq_dtype super_dtype;
+    float levels[256], scale_levels[256];
+    /* For int8 activations, a table's level is (byte - 2^(byte_bits - 1)) * byte_step. The 16 bytes come twice. */
+    int byte_bits;
+    float byte_step;
+    uint8_t byte_levels[32];
+} hq_codebook;
+
+/* Fills the last three fields from `levels`. */
+void hq_fit_byte_levels(hq_codebook *codebook);
+
+typedef struct {
+    int64_t out, in, group_size, groups;
     int bits;
     const uint8_t *codes;
     const void *scale;
@@ -56,6 +77,13 @@ typedef struct {
     hq_dtype zero_dtype;       /* of float_zero: HQ_F16 or HQ_F32 */
     const float *input_scale;  /* [in], or NULL */
     float gain;                /* multiplies the whole weight */
+    /* The rest is for a weight with a codebook. Each tensor is NULL where the codebook has none. */
+    const hq_codebook *codebook; /* NULL when uniform */
+    const void *offset;
+    hq_dtype offset_dtype;       /* where scales are floats */
+    const void *super_scale, *super_offset;
+    int64_t supers, super_span;  /* in a row, and the groups in each */
+    const float *scale_shift;    /* [tiles][8] */
 } hq_weight;
 
 typedef struct {

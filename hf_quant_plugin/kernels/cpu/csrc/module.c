@@ -2,6 +2,8 @@
  * every size before any work starts. It does not link to torch. */
 #include <Python.h>
 
+#include <string.h>
+
 #include "fused.h"
 
 /* Sizes stay far enough below 2^31 for int32 positions, and their products below 2^63. */
@@ -13,12 +15,14 @@ static const hq_isa *isas[MAX_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
 enum {
-    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM,
-    /* The fields of a weight: its tensors, then the rest. */
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM, EXTRA,
+    /* The fields of a weight: the tensors that a codebook may add, its other tensors, then the rest. */
+    GROUP_OFFSET, SUPER_SCALE, SUPER_OFFSET, SCALE_SHIFT,
     QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, CODEBOOK, NAME_COUNT
 };
 static const char *const spellings[NAME_COUNT] = {
     "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "input_order", "bias", "int8_activations", "uniform",
+    "extra", "group_offset", "super_scale", "super_offset", "scale_shift",
     "qweight", "scale", "zero_point", "input_scale", "out_features", "in_features", "bits", "group_size", "gain", "codebook"};
 static PyObject *names[NAME_COUNT];
 
@@ -78,64 +82,9 @@ static int read_context(PyObject *const *args, const hq_isa **isa, hq_pool *pool
     return read_pool(args[1], pool);
 }
 
-/* (out, in, bits) */
-static int read_shape(PyObject *const *args, hq_weight *w) {
-    int64_t bits;
-    if (!read_int(args[0], "out_features", 1, MAX_SIZE, &w->out) ||
-        !read_int(args[1], "in_features", 1, MAX_SIZE, &w->in) || !read_int(args[2], "bits", 1, 8, &bits))
-        return 0;
-    w->bits = (int)bits;
-    return 1;
-}
-
-static int64_t tile_bytes(const hq_weight *w) { return hq_ceil_div(w->out, 8) * hq_ceil_div(w->in, 32) * 32 * w->bits; }
-
 static int require(int condition, const char *fault) {
     if (!condition) PyErr_SetString(PyExc_ValueError, fault);
     return condition;
-}
-
-/* `field` is indexed by the names from QWEIGHT on. A stack has an input scale for each `height` outputs; for a
- * single matrix, `height` is 0. */
-static int read_fields(PyObject *const *field, int64_t height, hq_weight *w) {
-    long long scale_bytes, zero_bytes = 0;
-    void *codes, *scale, *zero_point, *input_scale;
-    /* Another codebook may have tensors and levels that this kernel would pass over. */
-    if (field[CODEBOOK] != names[UNIFORM] && PyObject_RichCompareBool(field[CODEBOOK], names[UNIFORM], Py_EQ) != 1) {
-        PyErr_Format(PyExc_ValueError, "The CPU kernel does not take the %R codebook", field[CODEBOOK]);
-        return 0;
-    }
-    if (!read_shape(field + OUT_FEATURES, w) || !read_int(field[GROUP_SIZE], "group_size", 1, w->in, &w->group_size) ||
-        !require(!height || (height % 8 == 0 && w->out % height == 0), "experts must be whole tiles") ||
-        !read_member(field[SCALE], names[NBYTES], 0, &scale_bytes) ||
-        (field[ZERO_POINT] != Py_None && !read_member(field[ZERO_POINT], names[NBYTES], 0, &zero_bytes)))
-        return 0;
-    const int64_t scales = hq_ceil_div(w->out, 8) * 8 * hq_ceil_div(w->in, w->group_size);
-    w->scale_dtype = scale_bytes == 4 * scales ? HQ_F32 : HQ_F16;
-    const int64_t scale_size = hq_dtype_size(w->scale_dtype);
-    const int64_t zero_size = zero_bytes == 4 * scales ? 4 : zero_bytes == 2 * scales ? 2 : 1;
-    const int64_t matrices = height ? w->out / height : 1;
-    if (!read_tensor(field[QWEIGHT], "qweight", tile_bytes(w), 4, &codes) ||
-        !read_tensor(field[SCALE], "scale", scales * scale_size, scale_size, &scale) ||
-        !read_optional(field[ZERO_POINT], "zero_point", scales * zero_size, zero_size, &zero_point) ||
-        !read_optional(field[INPUT_SCALE], "input_scale", matrices * 4 * w->in, 4, &input_scale))
-        return 0;
-    w->codes = codes, w->scale = scale, w->input_scale = input_scale;
-    w->zero_point = zero_size == 1 ? zero_point : NULL, w->float_zero = zero_size == 1 ? NULL : zero_point;
-    w->zero_dtype = zero_size == 4 ? HQ_F32 : HQ_F16;
-    w->gain = (float)PyFloat_AsDouble(field[GAIN]);
-    return !PyErr_Occurred();
-}
-
-/* Reads a ResidentWeight by the names of its fields. It is a named tuple, so it keeps them alive for the call. */
-static int read_weight(PyObject *weight, int64_t height, hq_weight *w) {
-    PyObject *field[NAME_COUNT];
-    int name = QWEIGHT;
-    if (!require(PyTuple_Check(weight), "the weight must be a ResidentWeight")) return 0;
-    while (name < NAME_COUNT && (field[name] = PyObject_GetAttr(weight, names[name]))) name++;
-    const int is_read = name == NAME_COUNT && read_fields(field, height, w);
-    while (name > QWEIGHT) Py_DECREF(field[--name]);
-    return is_read;
 }
 
 static PyObject *finish(const char *error) {
@@ -143,6 +92,8 @@ static PyObject *finish(const char *error) {
     Py_INCREF(Py_None);
     return Py_None;
 }
+
+#include "module_weight.h"
 
 /* (isa, threads, weight, x, bias, y, rows, dtype, int8) */
 static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -234,6 +185,7 @@ static PyMethodDef methods[] = {
     {"heads", FAST(heads), "Writes the queries, keys and values of x."},
     {"attend", FAST(attend), "Writes attention's heads into y."},
     {"dense", FAST(dense), "Writes x @ weight.T + bias into y, for a dense weight."},
+    {"add_codebook", FAST(add_codebook), "Describes a codebook to the kernel."},
     {"use_dtypes", use_dtypes, METH_O, "Takes torch's fp32, fp16 and bf16."},
     {"use_pool", use_pool, METH_O, "Takes the address of torch_parallel_for."},
     {NULL, NULL, 0, NULL},

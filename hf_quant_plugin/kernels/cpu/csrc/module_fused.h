@@ -5,7 +5,7 @@ static PyObject *float_dtypes; /* torch's, in the order of hq_dtype */
 
 /* What a call reads from dicts. Holding them keeps their memory if another thread replaces one. */
 typedef struct {
-    PyObject *objects[48];
+    PyObject *objects[64];
     int count;
 } held;
 
@@ -80,7 +80,7 @@ static int read_layer(held *h, PyObject *tuple, hq_layer *layer) {
     void *order;
     if (!unpack(tuple, "a layer", 2, dicts) || !require(PyDict_Check(dicts[0]) && PyDict_Check(dicts[1]), "bad layer"))
         return 0;
-    for (int name = QWEIGHT; name < OUT_FEATURES; name++) field[name] = entry(h, dicts[0], names[name]);
+    for (int name = GROUP_OFFSET; name < OUT_FEATURES; name++) field[name] = entry(h, dicts[0], names[name]);
     for (int name = OUT_FEATURES; name < NAME_COUNT; name++)
         if (!require((field[name] = PyDict_GetItem(dicts[1], names[name])) != NULL, "bad layer")) return 0;
     PyObject *rounds = PyDict_GetItem(dicts[1], names[INT8]);

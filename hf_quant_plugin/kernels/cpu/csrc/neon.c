@@ -24,9 +24,14 @@ HQ_INLINE floats floats_sub(floats a, floats b) { return (floats){vsubq_f32(a.lo
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) {
     return (floats){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
 }
-HQ_INLINE floats floats_from_u8(const uint8_t *from) {
-    const uint16x8_t wide = vmovl_u8(vld1_u8(from));
-    return (floats){vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))), vcvtq_f32_u32(vmovl_high_u16(wide))};
+HQ_INLINE floats floats_from_i16(int16x8_t wide) {
+    return (floats){vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide))), vcvtq_f32_s32(vmovl_high_s16(wide))};
+}
+HQ_INLINE floats floats_from_u8(const uint8_t *from) { return floats_from_i16(vreinterpretq_s16_u16(vmovl_u8(vld1_u8(from)))); }
+HQ_INLINE floats floats_from_i8(const uint8_t *from) { return floats_from_i16(vmovl_s8(vld1_s8((const int8_t *)from))); }
+HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) {
+    const uint8x8_t nibbles = shift ? vshr_n_u8(vld1_u8(from), 4) : vand_u8(vld1_u8(from), vdup_n_u8(15));
+    return floats_from_i16(vreinterpretq_s16_u16(vmovl_u8(nibbles)));
 }
 HQ_INLINE floats floats_from_f16(const uint16_t *from) {
     const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
@@ -58,6 +63,30 @@ HQ_INLINE float32x4_t half_input(uint8x16_t v, int64_t input) {
 HQ_INLINE floats bytes_input(bytes v, int64_t input) {
     return (floats){half_input(v.low, input), half_input(v.high, input)};
 }
+HQ_INLINE bytes bytes_look_up(bytes v, bytes table) {
+    return (bytes){vqtbl1q_u8(table.low, v.low), vqtbl1q_u8(table.low, v.high)};
+}
+HQ_INLINE float32x4_t half_level(uint8x16_t v, int input, const float *table) {
+    const uint8_t *at = (const uint8_t *)table;
+    const uint8x16x4_t levels = {{vld1q_u8(at), vld1q_u8(at + 16), vld1q_u8(at + 32), vld1q_u8(at + 48)}};
+    const uint32x4_t codes = vandq_u32(vshlq_u32(vreinterpretq_u32_u8(v), vdupq_n_s32(-8 * input)), vdupq_n_u32(15));
+    const uint32x4_t four_bytes = vmlaq_n_u32(vdupq_n_u32(0x03020100), codes, 0x04040404);
+    return vreinterpretq_f32_u8(vqtbl4q_u8(levels, vreinterpretq_u8_u32(four_bytes)));
+}
+HQ_INLINE floats bytes_level(bytes v, int input, const float *table) {
+    return (floats){half_level(v.low, input, table), half_level(v.high, input, table)};
+}
+HQ_INLINE void bytes_e4m3(bytes v, floats *levels) {
+    /* Picks each input's bytes into the top of an fp16, and shifts the exponent into place. Index 255 gives zero. */
+    static const uint16_t first_input[8] = {0x00ff, 0x04ff, 0x08ff, 0x0cff, 0x10ff, 0x14ff, 0x18ff, 0x1cff};
+    const uint8x16x2_t rows = {{v.low, v.high}};
+    for (int j = 0; j < 4; j++) {
+        const uint16x8_t picks = vaddq_u16(vld1q_u16(first_input), vdupq_n_u16((uint16_t)(j << 8)));
+        const int16x8_t wide = vreinterpretq_s16_u8(vqtbl2q_u8(rows, vreinterpretq_u8_u16(picks)));
+        const float16x8_t halves = vreinterpretq_f16_s16(vandq_s16(vshrq_n_s16(wide, 1), vdupq_n_s16(-0x4080)));
+        levels[j] = (floats){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+    }
+}
 
 /* sdot reads codes as signed, so those of 8 bits are centred first; the seed centres the others.
  * Older compilers offer the intrinsic only when the whole build targets the extension. */
@@ -66,8 +95,8 @@ HQ_INLINE int32x4_t half_dot(int32x4_t sums, uint8x16_t codes, int32x4_t x, int 
     __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
     return sums;
 }
-HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int bits) {
-    return bits == 8 ? 0 : -(1 << (bits - 1)) * (low + high);
+HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int code_bits, int bits) {
+    return bits == 8 ? 0 : -(1 << (code_bits - 1)) * (low + high);
 }
 HQ_INLINE dots dots_start(int32_t seed) { return (dots){vdupq_n_s32(seed), vdupq_n_s32(seed)}; }
 HQ_INLINE dots dots_add(dots sums, bytes codes, const int8_t *four, int bits) {

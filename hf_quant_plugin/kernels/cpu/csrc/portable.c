@@ -35,6 +35,8 @@ HQ_INLINE floats floats_mul(floats a, floats b) { EACH_ROW(floats, a.row[r] * b.
 HQ_INLINE floats floats_sub(floats a, floats b) { EACH_ROW(floats, a.row[r] - b.row[r]); }
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) { EACH_ROW(floats, a.row[r] * b.row[r] + c.row[r]); }
 HQ_INLINE floats floats_from_u8(const uint8_t *from) { EACH_ROW(floats, from[r]); }
+HQ_INLINE floats floats_from_i8(const uint8_t *from) { EACH_ROW(floats, (int8_t)from[r]); }
+HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) { EACH_ROW(floats, (float)(from[r] >> shift & 15)); }
 HQ_INLINE floats floats_from_f16(const uint16_t *from) { EACH_ROW(floats, from_f16(from[r])); }
 HQ_INLINE floats floats_from_bf16(const uint16_t *from) { EACH_ROW(floats, bits_float((uint32_t)from[r] << 16)); }
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
@@ -47,8 +49,21 @@ HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
     EACH_ROW(bytes, (v.row[r] >> from & plane_mask(width)) << to);
 }
 HQ_INLINE floats bytes_input(bytes v, int64_t input) { EACH_ROW(floats, (float)(int32_t)(v.row[r] >> 8 * input & 255)); }
+HQ_INLINE bytes bytes_look_up(bytes v, bytes table) {
+    uint8_t *codes = (uint8_t *)v.row;
+    for (int i = 0; i < 32; i++) codes[i] = ((const uint8_t *)table.row)[codes[i]];
+    return v;
+}
+HQ_INLINE floats bytes_level(bytes v, int input, const float *table) { EACH_ROW(floats, table[v.row[r] >> 8 * input & 15]); }
+HQ_INLINE void bytes_e4m3(bytes v, floats *levels) {
+    for (int j = 0; j < 4; j++)
+        for (int r = 0; r < 8; r++) levels[j].row[r] = from_f16((v.row[r] >> 8 * j & 128) << 8 | (v.row[r] >> 8 * j & 127) << 7);
+}
 
-HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int bits) { return -(1 << (bits - 1)) * (low + high); }
+HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int code_bits, int bits) {
+    (void)bits;
+    return -(1 << (code_bits - 1)) * (low + high);
+}
 HQ_INLINE dots dots_start(int32_t seed) { EACH_ROW(dots, seed); }
 HQ_INLINE dots dots_add(dots sums, bytes codes, const int8_t *four, int bits) {
     (void)bits;

@@ -6,7 +6,7 @@
  *            sum of (code - 2^(bits - 1)) * activation.
  *   floats   eight floats: floats_load, floats_store, floats_all, floats_mul, floats_sub,
  *            floats_fma, floats_from_u8, floats_from_f16, floats_to_f16
- *   prefetch */
+ *   prefetch, and what codebooks.h lists */
 
 /* Segments unpacked at once: their codes for two tiles stay in the L1 cache. */
 #define PANEL_SEGMENTS 16
@@ -99,7 +99,7 @@ HQ_INLINE void round_segment(const matmul *job, int64_t row, const segment *s, i
     }
     into->scale = largest / 127.0f;
     into->sum = into->scale * (float)(low + high);
-    into->seed = dots_seed(low, high, job->w->bits);
+    into->seed = dots_seed(low, high, job->code_bits, job->sum_bits);
 }
 
 static void prepare(const matmul *job, int64_t row) {
@@ -158,6 +158,10 @@ HQ_INLINE floats add_segment(floats sums, floats dot, const slot *x, floats scal
     return floats_fma(floats_fma(dot, floats_all(x->scale), floats_mul(offset, floats_all(x->sum))), scale, sums);
 }
 
+HQ_INLINE floats add_offset_segment(floats sums, floats dot, const slot *x, floats scale, floats offset) {
+    return floats_fma(floats_mul(dot, floats_all(x->scale)), scale, floats_fma(offset, floats_all(x->sum), sums));
+}
+
 HQ_INLINE dots dot_block(dots dot, const uint8_t *block, const int8_t *x, int bits) {
     prefetch_ahead(block, PREFETCH_BYTES, bits);
     HQ_UNROLL
@@ -207,7 +211,7 @@ HQ_INLINE void fill_panel_as(const matmul *job, const int64_t *tiles, panel *p, 
             HQ_UNROLL
             for (int step = 0; step < 8; step++) p->codes[8 * b + step][t] = unpack_step(block, bits, step);
         }
-        for (int64_t i = 0; i < p->segments; i++) {
+        for (int64_t i = 0; !job->w->codebook && i < p->segments; i++) {
             const int64_t group = tiles[t] * job->groups + first[i].group;
             p->scale[i][t] = group_scale(job->w, group);
             p->zero[i][t] = group_zero(job->w, group, bits);
@@ -224,8 +228,10 @@ HQ_INLINE void panel_step(dots (*dot)[2], const bytes *codes, const int8_t *four
     }
 }
 
-/* Two tiles times `rows` rows of x, in eight accumulators when `rows` is 4. */
-HQ_INLINE void panel_int8(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows, int bits) {
+/* Two tiles times `rows` rows of x, in eight accumulators when `rows` is 4. A uniform weight's offsets are in
+ * steps of its scale, and those of one with a codebook are not. */
+HQ_INLINE void panel_int8(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows, int bits,
+                          int has_codebook) {
     const int64_t row_bytes = job->row_bytes;
     const char *at = job->prepared + row * row_bytes + p->first_segment * job->slot_bytes;
     for (int64_t i = 0; i < p->segments; i++, at += job->slot_bytes) {
@@ -240,12 +246,21 @@ HQ_INLINE void panel_int8(const matmul *job, const panel *p, int64_t row, floats
             HQ_UNROLL
             for (int j = 0; j < 8; j++) panel_step(dot, codes[step + j], four + 4 * (step + j), row_bytes, rows, bits);
         }
+        if (has_codebook && step + 4 <= s->steps) { /* a group of 16 */
+            HQ_UNROLL
+            for (int j = 0; j < 4; j++) panel_step(dot, codes[step + j], four + 4 * (step + j), row_bytes, rows, bits);
+            step += 4;
+        }
         for (; step < s->steps; step++) panel_step(dot, codes[step], four + 4 * step, row_bytes, rows, bits);
         HQ_UNROLL
         for (int r = 0; r < rows; r++) {
             const slot *x = (const slot *)(at + r * row_bytes);
-            sums[r][0] = add_segment(sums[r][0], dots_finish(dot[r][0], bits), x, p->scale[i][0], p->offset[i][0]);
-            sums[r][1] = add_segment(sums[r][1], dots_finish(dot[r][1], bits), x, p->scale[i][1], p->offset[i][1]);
+            HQ_UNROLL
+            for (int t = 0; t < 2; t++) {
+                const floats sum = dots_finish(dot[r][t], bits);
+                sums[r][t] = has_codebook ? add_offset_segment(sums[r][t], sum, x, p->scale[i][t], p->offset[i][t])
+                                          : add_segment(sums[r][t], sum, x, p->scale[i][t], p->offset[i][t]);
+            }
         }
     }
 }
@@ -279,12 +294,16 @@ HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats
     if (!job->call.int8)
         panel_exact(job, p, row, sums, rows);
     else if (job->w->bits <= 4)
-        panel_int8(job, p, row, sums, rows, 4);
+        panel_int8(job, p, row, sums, rows, 4, 0);
     else if (job->w->bits <= 7)
-        panel_int8(job, p, row, sums, rows, 7);
+        panel_int8(job, p, row, sums, rows, 7, 0);
     else
-        panel_int8(job, p, row, sums, rows, 8);
+        panel_int8(job, p, row, sums, rows, 8, 0);
 }
+
+#include "scales.h"
+
+#include "codebooks.h"
 
 static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
     const int64_t rows = job->call.rows;
@@ -296,6 +315,10 @@ static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
 #define CALL(bits) fill_panel_as(job, tiles, &p, bits)
         HQ_FOR_BITS(job->w->bits, CALL)
 #undef CALL
+        if (job->w->codebook) {
+            multiply_codebook_panel(job, tiles, &p, sums);
+            continue;
+        }
         int64_t row = 0;
         for (; row + 4 <= rows; row += 4) panel_rows(job, &p, row, sums + row, 4);
         for (; row < rows; row++) panel_rows(job, &p, row, sums + row, 1);
@@ -310,6 +333,13 @@ static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
 
 static void multiply(const matmul *job, int64_t pair) {
     const int64_t tiles[2] = {2 * pair, hq_min(2 * pair + 1, job->tiles - 1)}; /* an odd last tile pairs with itself */
+    if (job->w->codebook) {
+        int is_direct = job->call.rows <= DIRECT_ROWS;
+        for (int64_t tile = tiles[0]; is_direct && tile <= tiles[1]; tile++)
+            for (int64_t row = 0; is_direct && row < job->call.rows; row++) is_direct = direct_with_codebook(job, tile, row);
+        if (!is_direct) multiply_by_panels(job, tiles);
+        return;
+    }
     if (!job->call.int8 || !job->whole_blocks || job->call.rows > DIRECT_ROWS) {
         multiply_by_panels(job, tiles);
         return;
@@ -341,8 +371,9 @@ static void dense_row(const hq_weight *w, int64_t row, float *dense) {
 #define CALL(bits) row_codes_as(w, row, dense, bits)
     HQ_FOR_BITS(w->bits, CALL)
 #undef CALL
-    const int64_t in = w->in, groups = hq_ceil_div(in, w->group_size);
-    for (int64_t group = 0; group < groups; group++) {
+    const int64_t in = w->in, groups = w->groups;
+    if (w->codebook) decode_row(w, row, dense);
+    for (int64_t group = 0; !w->codebook && group < groups; group++) {
         float scales[8], zeros[8];
         floats_store(scales, group_scale(w, row / 8 * groups + group));
         floats_store(zeros, group_zero(w, row / 8 * groups + group, w->bits));

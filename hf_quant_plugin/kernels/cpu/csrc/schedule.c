@@ -64,6 +64,10 @@ static void cut_segments(matmul *job, segment *segments) {
     job->segment_count = count;
     job->slot_bytes = (int64_t)sizeof(slot) + 4 * most_steps;
     job->row_bytes = job->call.int8 ? count * job->slot_bytes : 4 * w->in;
+    job->code_bits = w->codebook && w->codebook->level_kind == HQ_LEVELS_TABLE ? w->codebook->byte_bits : w->bits;
+    /* Wider codes fit 16-bit sums too, in segments as much shorter. */
+    const int is_short = w->codebook && job->code_bits <= 6 && most_steps << job->code_bits <= 256;
+    job->sum_bits = job->code_bits <= 4 || is_short ? 4 : job->code_bits <= 7 ? 7 : 8;
 }
 
 typedef struct {
@@ -90,7 +94,8 @@ static void multiply_pair(const void *context, int64_t pair) {
 static int begin_job(matmul *job, const hq_weight *w, const hq_call *call) {
     *job = (matmul){.w = w, .call = *call};
     job->blocks = hq_ceil_div(w->in, 32);
-    job->groups = hq_ceil_div(w->in, w->group_size);
+    job->groups = w->groups;
+    if (w->codebook && w->codebook->level_kind == HQ_LEVELS_E4M3) job->call.int8 = 0; /* FP8 has no integer form */
     job->tiles = hq_ceil_div(w->out, 8);
     job->whole_blocks = job->groups == 1 || w->group_size % 32 == 0;
     segment *segments = malloc((size_t)(job->groups * hq_ceil_div(w->group_size, SEGMENT_INPUTS)) * sizeof *segments);
