@@ -3,7 +3,7 @@
 import copy
 import difflib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
@@ -12,16 +12,18 @@ from typing import Any, TypeGuard
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .methods import DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES, DEFAULT_WITHOUT_DATA, METHODS, method_traits
-from .tensor.weight import Scheme
+from .tensor.codebooks import CODEBOOKS
+from .tensor.scheme import UNIFORM, Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
 IMPORTED = "imported"  # the saved method of a checkpoint that another library quantized
+_GROUP_SIZE = 64
 MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
 # The options, by what becomes of them. Those in `_SAVED_WITH_DATA` are saved only if the model had to run.
-_SAVED = ("method", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
+_SAVED = ("method", "codebook", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
 _SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
 _RUN_TIME = ("fuse", "int8_activations")
 _WHILE_QUANTIZING = ("calibration", "tokenizer", "work_dir", "awq_results", "scale_only")
@@ -39,11 +41,13 @@ class QuantConfig(QuantizationConfigMixin):
     Args:
         method: `"rtn"`, `"hqq"` or `"sinq"`, which need no data; `"awq"`, `"gptq"` or `"tuned"`, which do.
             `"auto"` is `"sinq"`, or `"gptq"` with `calibration`.
+        codebook: What a code stands for: `"uniform"`, `"nf4"`, `"fp8"`, `"mxfp4"` or `"nvfp4"`. Where it has its
+            own `bits` or `group_size`, those are the defaults.
         bits: 1 to 8.
         group_size: Inputs for each scale; -1 is one group for each row. The last group may be short.
         symmetric: Store no zero points.
         skip: Module names or glob patterns to leave dense, beside the default ones.
-        overrides: Pattern -> `{"bits", "group_size", "symmetric"}`. The first match wins.
+        overrides: Pattern -> `{"codebook", "bits", "group_size", "symmetric"}`. The first match wins.
         embedding_bits: Quantize the input embeddings and the head too, to this many bits.
         target_bits: Average stored bits for each weight, scales included. Chooses `bits` layer by layer.
         calibration: Texts, chats, token ids, model inputs, a Dataset, a file, or `"self"`. Not saved.
@@ -70,8 +74,9 @@ class QuantConfig(QuantizationConfigMixin):
         self,
         *,
         method: str = "auto",
+        codebook: str = UNIFORM,
         bits: int = 4,
-        group_size: int = 64,
+        group_size: int = _GROUP_SIZE,
         symmetric: bool = False,
         skip: str | Iterable[str] | None = (),
         overrides: Mapping[str, Mapping[str, object]] | Sequence[Sequence[object]] | None = None,
@@ -98,6 +103,12 @@ class QuantConfig(QuantizationConfigMixin):
         self.symmetric = _parse_flag("symmetric", symmetric)
         self.skip = _parse_skip(skip)
         self.overrides = _parse_overrides(overrides)
+        self.codebook = _parse_codebook("codebook", codebook)
+        given = {name: getattr(self, name) for name in ("bits", "group_size") if name in self._given_options}
+        scheme = _change_scheme(Scheme(self.bits, self.group_size), {"codebook": self.codebook, **given}, "")
+        self.bits, self.group_size = scheme.bits, scheme.group_size
+        for pattern, changes in (self.overrides or {}).items():
+            _change_scheme(scheme, changes, f"overrides[{pattern!r}]: ")
         self.embedding_bits = None if embedding_bits is None else _parse_bits("embedding_bits", embedding_bits)
         self.target_bits = _parse_target_bits(target_bits)
         self.calibration = calibration
@@ -118,8 +129,12 @@ class QuantConfig(QuantizationConfigMixin):
         saved = _get_options(self, _SAVED + _SAVED_WITH_DATA if with_data else _SAVED)
         saved["skip"] = list(_parse_skip(self.skip))
         # config.json sorts the keys of a mapping, and the order of overrides matters.
-        saved["overrides"] = [list(pair) for pair in (_parse_overrides(self.overrides) or {}).items()] or None
-        return {"quant_method": QUANT_METHOD, "format_version": FORMAT_VERSION, **saved}
+        overrides, version = _parse_overrides(self.overrides) or {}, format_version(self)
+        if version == 1:  # which has no such option
+            for options in (saved, *overrides.values()):
+                options.pop("codebook", None)
+        saved["overrides"] = [list(pair) for pair in overrides.items()] or None
+        return {"quant_method": QUANT_METHOD, "format_version": version, **saved}
 
     to_diff_dict = to_dict
 
@@ -144,6 +159,13 @@ def _get_options(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
 
 def _get_run_time_options(config: QuantConfig) -> dict[str, Any]:
     return _get_options(config, _RUN_TIME)
+
+
+def format_version(config: QuantConfig) -> int:
+    """Returns the oldest version of the checkpoint format that holds a model with these options."""
+    overrides = (_parse_overrides(config.overrides) or {}).values()
+    codebooks = {config.codebook, *(changes.get("codebook", UNIFORM) for changes in overrides)}
+    return 1 if codebooks == {UNIFORM} else 2
 
 
 def as_saved(config: QuantConfig) -> QuantConfig:
@@ -240,12 +262,31 @@ def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
 
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:
     """The scheme of the weight that goes by `names`. A tied weight has several."""
-    bits = config.embedding_bits if is_embedding and config.embedding_bits else config.bits
-    return replace(Scheme(bits, config.group_size, config.symmetric), **_override_for(config, names))
+    scheme = Scheme(config.bits, config.group_size, config.symmetric, config.codebook)
+    if is_embedding and config.embedding_bits:
+        scheme = _change_scheme(scheme, {"codebook": UNIFORM, "bits": config.embedding_bits}, "")
+    return _change_scheme(scheme, _override_for(config, names), "")
+
+
+def _change_scheme(scheme: Scheme, changes: Mapping[str, Any], where: str) -> Scheme:
+    """Applies `changes`. A new codebook brings its own sizes, and it is an error for `changes` to contradict those."""
+    name = changes.get("codebook", scheme.codebook)
+    old, new = CODEBOOKS[scheme.codebook], CODEBOOKS[name]
+    if name != scheme.codebook:
+        kept_group_size = _GROUP_SIZE if old.usual_group_size else scheme.group_size
+        scheme = replace(scheme, bits=new.bits or scheme.bits, group_size=new.usual_group_size or kept_group_size)
+    scheme = replace(scheme, **changes)
+    for option, own in (("bits", new.bits), ("group_size", new.group_size)):
+        if own not in (None, getattr(scheme, option)):
+            raise ValueError(
+                f"{where}{option} is {getattr(scheme, option)}, but the {name} codebook has {option}={own}. "
+                f"Leave {option} out, or set codebook to {UNIFORM!r}."
+            )
+    return scheme
 
 
 def possible_schemes(config: QuantConfig) -> set[Scheme]:
-    """Every scheme that `scheme_for` can return, whatever the layers are called."""
+    """Every scheme that `scheme_for` can return for a checkpoint of format 1, whatever the layers are called."""
     widths = (config.bits, config.embedding_bits) if config.target_bits is None else range(1, 9)
     bases = [Scheme(bits, config.group_size, config.symmetric) for bits in widths if bits]
     return {replace(base, **changes) for base in bases for changes in ({}, *(config.overrides or {}).values())}
@@ -286,6 +327,14 @@ def _parse_method(value: object) -> str:
     if not isinstance(value, str) or value.lower() not in (*choices, IMPORTED):
         raise ValueError(
             f"method is {value!r}; it must be one of {', '.join(choices)}.{suggestion(str(value), choices)}"
+        )
+    return value.lower()
+
+
+def _parse_codebook(option: str, value: object) -> str:
+    if not isinstance(value, str) or value.lower() not in CODEBOOKS:
+        raise ValueError(
+            f"{option} is {value!r:.80}; it must be one of {', '.join(CODEBOOKS)}.{suggestion(str(value), CODEBOOKS)}"
         )
     return value.lower()
 
@@ -348,7 +397,7 @@ def _parse_skip(value: object) -> tuple[str, ...]:
     return tuple(sorted(patterns)) if isinstance(value, set | frozenset) else patterns
 
 
-def _parse_overrides(value: object) -> dict[str, dict[str, int | bool]] | None:
+def _parse_overrides(value: object) -> dict[str, dict[str, int | str]] | None:
     """Takes a mapping, or the list of pairs that config.json holds."""
     if value is None:
         return None
@@ -360,14 +409,19 @@ def _parse_overrides(value: object) -> dict[str, dict[str, int | bool]] | None:
             f"overrides is {value!r:.80}; it must map patterns to options: {{'down_proj': {{'bits': 8}}}}."
         )
     _parse_patterns("overrides", [pattern for pattern, _ in pairs])
-    overrides: dict[str, dict[str, int | bool]] = {}
+    overrides: dict[str, dict[str, int | str]] = {}
     for pattern, changes in pairs:
         overrides.setdefault(pattern, _parse_override(pattern, changes))
     return overrides or None
 
 
-def _parse_override(pattern: str, changes: Mapping[str, object]) -> dict[str, int | bool]:
-    parsers = {"bits": _parse_bits, "group_size": _parse_group_size, "symmetric": _parse_flag}
+def _parse_override(pattern: str, changes: Mapping[str, object]) -> dict[str, int | str]:
+    parsers: dict[str, Callable[[str, object], int | str]] = {
+        "codebook": _parse_codebook,
+        "bits": _parse_bits,
+        "group_size": _parse_group_size,
+        "symmetric": _parse_flag,
+    }
     for key in changes:
         if key not in parsers:
             raise ValueError(

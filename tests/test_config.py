@@ -27,7 +27,7 @@ from hf_quant_plugin.config import matches, scheme_for
         ({"overrides": {"q_proj": 8}}, "overrides is"),
         ({"overrides": {"q_proj": {"bit": 8}}}, r"overrides\['q_proj'\] has no option 'bit'"),
         ({"overrides": {"q_proj": {"bits": 12}}}, r"overrides\['q_proj'\]\['bits'\] is 12"),
-        ({"format_version": 2, "new_option": 1}, "format_version is 2.*Upgrade"),
+        ({"format_version": 3, "new_option": 1}, "format_version is 3.*Upgrade"),
         ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
     ],
 )

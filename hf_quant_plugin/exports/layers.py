@@ -14,7 +14,8 @@ from ..formats.rows import gather_rows
 from ..integration import conversions
 from ..nn.convert import LINEAR_KINDS, is_transposed
 from ..nn.experts import QuantExperts
-from ..nn.layer import ANCHOR, QuantLayer
+from ..nn.layer import QuantLayer
+from ..nn.packed_module import ANCHOR
 from ..structure.stacks import stack_name
 from ..structure.vocabulary import find_output_embeddings
 from ..tensor.weight import TENSOR_NAMES, QuantWeight

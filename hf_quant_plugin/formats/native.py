@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +10,10 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 from ..structure.stacks import StackLayout
+from ..tensor.codebooks import CODEBOOKS
+from ..tensor.descriptor import Descriptor, is_descriptor, not_a_descriptor, parse_descriptor
+from ..tensor.scheme import UNIFORM
+from ..tensor.validation import check_shapes
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
 
 
@@ -37,9 +39,13 @@ def _read_header(file: str) -> dict[str, Tensor]:
         for name in opened.keys():  # noqa: SIM118 (it is not a mapping)
             entry = opened.get_slice(name)
             shape, dtype = entry.get_shape(), str_to_torch_dtype.get(entry.get_dtype(), torch.bits8)
-            is_descriptor = shape == [4] and dtype == torch.int32
-            index[name] = entry[...].clone() if is_descriptor else torch.empty(shape, dtype=dtype, device="meta")
+            has_values = is_descriptor(_dtype_name(dtype), shape)
+            index[name] = entry[...].clone() if has_values else torch.empty(shape, dtype=dtype, device="meta")
     return index
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def declared_quantization(files: Sequence[str]) -> str | None:
@@ -70,36 +76,61 @@ def stored_weight(
     schemes: Collection[Scheme],
     experts: int | None = None,
 ) -> QuantWeight:
-    """A blank for the packed weight that the checkpoint holds for `layer`, once all of its sizes agree:
-    with each other, with the model's `[out, in]`, and with one of the config's `schemes`."""
+    """Returns a blank for the packed weight that the checkpoint holds for `layer`.
+
+    Its sizes must agree with each other, and with the model's `[out, in]`.
+    In format 1 they must be one of the config's `schemes` too, which say what the descriptor does not.
+    """
     prefix = f"{layer}."
-    descriptor = index.get(prefix + "weight")
-    if descriptor is None or descriptor.shape != (4,) or descriptor.dtype != torch.int32:
-        raise ValueError(f"{prefix}weight is missing or is not the int32 [4] that describes a packed layer.")
-    out_features, in_features, bits, group_size = descriptor.tolist()
-    if (out_features, in_features) != shape:
+    descriptor = _read_descriptor(prefix + "weight", index.get(prefix + "weight"))
+    if (descriptor.out_features, descriptor.in_features) != shape:
         raise ValueError(
-            f"{prefix}qweight holds a [{out_features}, {in_features}] matrix; the model needs {list(shape)}. "
-            "Are the sizes in config.json right?"
-        )
-    allowed = {scheme.fitted(in_features) for scheme in schemes}
-    fitting = [scheme for scheme in allowed if (scheme.bits, scheme.group_size) == (bits, group_size)]
-    if not fitting:
-        raise ValueError(
-            f"{prefix}qweight is stored with bits={bits} and group_size={group_size}, which quantization_config "
-            "does not list. Are bits and group_size in config.json right?"
+            f"{prefix}qweight holds a [{descriptor.out_features}, {descriptor.in_features}] matrix; "
+            f"the model needs {list(shape)}. Are the sizes in config.json right?"
         )
     tensors = {name: tensor for name in TENSOR_NAMES if (tensor := index.get(prefix + name)) is not None}
-    scheme = next((scheme for scheme in fitting if scheme.symmetric != ("zero_point" in tensors)), fitting[0])
-    blank = blank_weight(out_features, in_features, scheme, has_input_scale="input_scale" in tensors)
+    if descriptor.tensors is None:
+        scheme = _scheme_from_config(descriptor, schemes, "zero_point" in tensors, prefix)
+    else:
+        scheme = _scheme_from_descriptor(descriptor, tensors, prefix)
+    blank = blank_weight(*shape, scheme, has_input_scale="input_scale" in tensors)
+    if scheme.codebook != UNIFORM:  # the file says how many super-groups a row has
+        blank = blank.with_tensors({name: tensors[name].to("meta") for name in blank.row_tensors() if name in tensors})
+        check_shapes(blank, prefix)
     if experts is None:
         return blank.shaped_like(tensors, prefix)
-    by_expert: dict[str, Any] = {
-        name: blank.qweight.new_empty((experts, in_features), dtype=dtype)
+    by_expert = {
+        name: blank.qweight.new_empty((experts, descriptor.in_features), dtype=dtype)
         for name, dtype in (("input_scale", torch.float32), ("input_order", torch.int32))
         if name in tensors
     }
-    blank = replace(blank, **by_expert)
+    blank = blank.with_tensors(by_expert)
     blank.check_replacement(tensors, prefix)
-    cast: dict[str, Any] = {name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()}
-    return replace(blank, **cast)
+    return blank.with_tensors({name: tensor.to(tensors[name].dtype) for name, tensor in blank.tensors().items()})
+
+
+def _read_descriptor(name: str, tensor: Tensor | None) -> Descriptor:
+    if tensor is None or tensor.is_meta or not is_descriptor(_dtype_name(tensor.dtype), tensor.shape):
+        raise not_a_descriptor(name)
+    return parse_descriptor(name, _dtype_name(tensor.dtype), tensor.tolist())
+
+
+def _scheme_from_config(found: Descriptor, schemes: Collection[Scheme], has_zero_point: bool, prefix: str) -> Scheme:
+    allowed = {scheme.fitted(found.in_features) for scheme in schemes}
+    fitting = [scheme for scheme in allowed if (scheme.bits, scheme.group_size) == (found.bits, found.group_size)]
+    if not fitting:
+        raise ValueError(
+            f"{prefix}qweight is stored with bits={found.bits} and group_size={found.group_size}, which "
+            "quantization_config does not list. Are bits and group_size in config.json right?"
+        )
+    return next((scheme for scheme in fitting if scheme.symmetric != has_zero_point), fitting[0])
+
+
+def _scheme_from_descriptor(found: Descriptor, tensors: Collection[str], prefix: str) -> Scheme:
+    if found.codebook not in CODEBOOKS:
+        raise ValueError(f"{prefix}weight has the codebook {found.codebook!r:.80}. Upgrade hf_quant_plugin to read it.")
+    listed = found.tensors or ()
+    if name := min({*listed} ^ {*tensors}, default=None):
+        fault = "is missing from the checkpoint" if name in listed else "is in the checkpoint, but is not listed"
+        raise ValueError(f"{prefix}{name} {fault}. Is the file whole?")
+    return Scheme(found.bits, found.group_size, "zero_point" not in tensors, found.codebook)

@@ -1,5 +1,6 @@
 """The plugin's own format, as its files' headers show it. docs/format.md specifies it, and native.py loads it."""
 
+from ..tensor.descriptor import parse_descriptor
 from .headers import Sizes, StoredLayer
 from .interface import Format, Layout
 from .settings import Rounding
@@ -7,17 +8,12 @@ from .settings import Rounding
 QUANT_METHOD = "hf_quant_plugin"
 
 
-def _read_descriptor(layer: StoredLayer, leaf: str) -> list[int]:
-    numbers = [int(number) for number in layer.require(leaf, 1, ("int32",)).values]
-    if len(numbers) != 4:
-        raise ValueError(f"{layer.name}.{leaf} is not the int32 [4] that describes a packed layer.")
-    return numbers
-
-
 def _measure(layer: StoredLayer) -> Sizes:
-    outputs, inputs, bits, group_size = _read_descriptor(layer, "weight")
-    stack_shape = tuple(_read_descriptor(layer, "layout")[:3]) if "layout" in layer else None
-    return Sizes(outputs, inputs, Rounding(bits, group_size, symmetric="zero_point" not in layer), stack_shape)
+    header = layer.require("weight", 1, ("int32", "uint8"))
+    found = parse_descriptor(f"{layer.name}.weight", header.dtype, [int(value) for value in header.values])
+    stack_shape = tuple(map(int, layer.require("layout", 1, ("int32",)).values[:3])) if "layout" in layer else None
+    rounding = Rounding(found.bits, found.group_size, symmetric="zero_point" not in layer)
+    return Sizes(found.out_features, found.in_features, rounding, stack_shape)
 
 
 FORMAT = Format(

@@ -5,9 +5,9 @@ except that transformers sees only the dense tensors.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,10 @@ from ..config import IMPORTED, QuantConfig, matches, merge_configs, without_opti
 from ..formats import native
 from ..formats.settings import Foreign
 from ..nn.layer import QuantLayer
+from ..nn.state_dict import describe
 from ..structure.stacks import stack_name
+from ..tensor.codebooks import CODEBOOKS
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme
 from . import conversions
 from .loading import PackedLoading
@@ -55,7 +58,8 @@ class ImportingQuantizer(Quantizer):
             tensors = request.state_dict or _map_tensors(request.files)
             reading = Reading(model, self.foreign, tensors, request.key_mapping)
             dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
-            request = conversions.with_joined_index(model, request, dense, reading.index())
+            descriptors = {f"{name}.weight": describe(w, w.tensors(), version=2) for name, w in reading.weights.items()}
+            request = conversions.with_joined_index(model, request, dense, reading.index() | descriptors)
         self._check_skip(reading.weights)
         _untie_if_half_packed(model, reading.weights, request.state_dict or ())
         self._record_schemes(model, reading.weights)
@@ -77,7 +81,11 @@ class ImportingQuantizer(Quantizer):
     def _record_schemes(self, model: PreTrainedModel, weights: Mapping[str, QuantWeight]) -> None:
         """Replaces the other library's settings in the model's config with ours, which list every scheme in use."""
         config = self.quantization_config
-        config.overrides = _overrides_for(weights, Scheme(config.bits, config.group_size, config.symmetric)) or None
+        usual = Scheme(config.bits, config.group_size, config.symmetric)
+        if any(weight.codebook != UNIFORM for weight in weights.values()):
+            usual = Counter(map(_scheme_in_config, weights.values())).most_common(1)[0][0]
+            vars(config).update(asdict(usual))
+        config.overrides = _overrides_for(weights, usual) or None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
         model.config.quantization_config = config
 
@@ -115,13 +123,18 @@ def _untie_if_half_packed(model: PreTrainedModel, packed_layers: Collection[str]
                 config.tie_word_embeddings = False
 
 
-def _overrides_for(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, dict[str, int | bool]]:
+def _scheme_in_config(weight: QuantWeight) -> Scheme:
+    """Returns a weight's scheme with the codebook's own group size, even where a row is shorter than that."""
+    return replace(weight.scheme, group_size=CODEBOOKS[weight.codebook].group_size or weight.group_size)
+
+
+def _overrides_for(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[str, dict[str, int | str]]:
     """The `overrides` for the layers whose scheme is not the usual one. Layers whose names differ only in their
     numbers share one pattern, if they all have the same scheme."""
     alike: dict[str, dict[str, Scheme]] = defaultdict(dict)
     for name, weight in weights.items():
         is_usual = weight.scheme == usual.fitted(weight.in_features)
-        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = usual if is_usual else weight.scheme
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = usual if is_usual else _scheme_in_config(weight)
     overrides: dict[str, Scheme] = {}
     for pattern, schemes in alike.items():
         if len(set(schemes.values())) == 1:

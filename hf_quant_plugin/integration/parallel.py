@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ..compat import patches
 from ..compat.call import Request, require_call
-from ..kernels import reference
+from ..kernels.resident import to_stream
 from ..nn.layer import QuantLayer
 from ..tensor.packing import pack
 from ..tensor.weight import QuantWeight
@@ -60,7 +60,7 @@ def distribute(model: PreTrainedModel, device_map: DeviceMap) -> None:
     else:
         if device.type != "cpu":  # FSDP2 will move the tensors without telling the layers
             for layer in layers.values():
-                layer.swap_data(reference.to_resident(layer.stored()).tensors())
+                layer.swap_data(to_stream(layer.stored()).tensors())
         shard_dense()
         distributed.keep_descriptors_on_save(model)
     model.to(device)

@@ -14,9 +14,10 @@ from .. import fusion
 from ..compat import loader, patches
 from ..compat.call import current_request
 from ..compat.ties import restore_dense_ties
-from ..config import QuantConfig, as_saved, needs_data, resolve_defaults
+from ..config import QuantConfig, as_saved, format_version, needs_data, resolve_defaults
 from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
+from ..nn.state_dict import describe_layer
 from ..tensor.weight import TENSOR_NAMES
 from . import instructions, parallel, peft, registration, remote_code, side_files
 from .checks import check_limits
@@ -165,7 +166,7 @@ class Quantizer(HfQuantizer):
                     tensors.pop(f"{name}.{leaf}", None)
             else:
                 saved.add(id(layers[name].quant))
-                tensors[f"{name}.weight"] = layers[name].descriptor()
+                tensors[f"{name}.weight"] = describe_layer(layers[name], format_version(self.quantization_config))
         return tensors, {}
 
     def dequantize(

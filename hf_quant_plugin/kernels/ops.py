@@ -9,7 +9,7 @@ from torch import Tensor
 from ..log import warn_once
 from ..tensor.weight import KERNEL_TENSORS, QuantWeight
 from . import reference
-from .backends import backend_for, backend_for_product, kernel_name  # noqa: F401
+from .backends import backend_for, backend_for_product
 from .cpu import tiles
 from .differentiation import LinearMap, is_transforming, refuse_transformed
 from .resident import OP_SCHEMA, ResidentWeight, from_op_arguments, from_stream, to_stream

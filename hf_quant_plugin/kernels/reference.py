@@ -11,7 +11,6 @@ from ..tensor.codebooks import CODEBOOKS
 from ..tensor.groups import row_slabs
 from .interface import Backend
 from .resident import ResidentWeight, from_stream
-from .resident import to_stream as to_resident  # noqa: F401
 from .stacks import by_expert, one_expert, with_input_scales
 
 # The most dense values that exist at once.

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 from .experts import restore_stacks
-from .layer import QuantLayer, note_model_code
+from .layer import QuantLayer
 from .packed_module import ANCHOR
 from .state import QuantState
 
@@ -102,7 +102,6 @@ def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
     With the embeddings packed there may be none, or only one kept in fp32, or an offloaded scale.
     An empty parameter, which is never saved, then stands first.
     """
-    note_model_code(model)
     if next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
         next(module for module in model.modules() if isinstance(module, QuantLayer)).anchor(dtype)
 

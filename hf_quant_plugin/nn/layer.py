@@ -11,9 +11,8 @@ from ..kernels.resident import Layout, layout_of
 from . import editing, offload, state_dict
 from .lazy_weight import LazyWeight
 from .model_code import ModelCode
-from .packed_module import ANCHOR, PackedModule  # noqa: F401
+from .packed_module import PackedModule
 from .shards import is_sharded
-from .state import Writes  # noqa: F401
 
 
 class QuantLayer(PackedModule):
@@ -22,9 +21,6 @@ class QuantLayer(PackedModule):
     @property
     def weight(self) -> Tensor:
         return LazyWeight.of(self)
-
-    def descriptor(self) -> Tensor:
-        return state_dict.descriptor(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

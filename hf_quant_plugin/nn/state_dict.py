@@ -1,27 +1,34 @@
 """Converts between a packed layer's parameters and a state dict, which has the checkpoint's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from ..kernels import ops
-from ..kernels.resident import to_stream
+from ..kernels.resident import ResidentWeight, to_stream
 from ..tensor.codebooks import require_codebook
+from ..tensor.descriptor import MAX_BYTES, Descriptor
 from ..tensor.scheme import UNIFORM
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 from .packed_module import ANCHOR, PackedModule
 from .shards import gather_shards, is_sharded, sharded_like
 
 
-def descriptor(layer: PackedModule) -> Tensor:
-    """Returns what a checkpoint stores as `<layer>.weight`: the sizes that packed shapes leave open."""
-    state = layer.quant
-    require_codebook(state.codebook, [UNIFORM], "Checkpoint format 1")
-    if state.is_shard:
+def describe(weight: QuantWeight | ResidentWeight, names: Iterable[str], version: int) -> Tensor:
+    """Returns the descriptor of a weight with the tensors called `names`, as that version of the format stores it."""
+    sizes = (weight.out_features, weight.in_features, weight.bits, weight.group_size)
+    if version == 1:
+        require_codebook(weight.codebook, [UNIFORM], "Checkpoint format 1")
+        return torch.tensor(sizes, dtype=torch.int32, device="cpu")
+    text = Descriptor(*sizes, weight.codebook, tuple(sorted(names))).to_json()
+    return torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+
+def describe_layer(layer: PackedModule, version: int) -> Tensor:
+    if layer.quant.is_shard:
         raise ValueError("A tensor-parallel quantized model cannot be saved. Load it without tp_size to save it.")
-    sizes = [state.out_features, state.in_features, state.bits, state.group_size]
-    return torch.tensor(sizes, dtype=torch.int32, device="cpu")
+    return describe(layer.resident(), [name for name in TENSOR_NAMES if layer._parameters[name] is not None], version)
 
 
 def save(layer: PackedModule, state_dict: dict[str, Tensor], prefix: str) -> None:
@@ -68,10 +75,16 @@ def _shards_in_held_layout(layer: PackedModule, weight: QuantWeight) -> dict[str
 
 
 def _check_descriptor(layer: PackedModule, found: Tensor, prefix: str) -> None:
-    expected = descriptor(layer).tolist()
-    if found.shape != (4,) or found.tolist() != expected:
-        described = found.tolist() if found.shape == (4,) else f"a tensor of shape {list(found.shape)}"
+    version = 2 if found.dtype == torch.uint8 or layer.quant.codebook != UNIFORM else 1
+    expected = describe_layer(layer, version)
+    if found.shape != expected.shape or found.tolist() != expected.tolist():
         raise ValueError(
-            f"{prefix}weight is {described}; this layer's [out, in, bits, group_size] is {expected}. "
+            f"{prefix}weight is {_as_text(found)}; this layer's descriptor is {_as_text(expected)}. "
             "Load the checkpoint with from_pretrained."
         )
+
+
+def _as_text(descriptor: Tensor) -> str:
+    if descriptor.dtype == torch.uint8 and descriptor.dim() == 1:
+        return bytes(descriptor[:MAX_BYTES].tolist()).decode(errors="replace")
+    return str(descriptor.tolist()) if descriptor.shape == (4,) else f"a tensor of shape {list(descriptor.shape)}"

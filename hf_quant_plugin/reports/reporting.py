@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import fusion
-from ..kernels.ops import kernel_name
+from ..kernels.backends import kernel_name
 from ..nn.convert import DENSE_KINDS
 from ..nn.experts import QuantExperts
 from ..nn.layer import QuantLayer

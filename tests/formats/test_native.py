@@ -155,7 +155,7 @@ def test_a_non_finite_tensor_is_named(saved, tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c["quantization_config"].update(format_version=2), "format_version is 2"),
+        (lambda c: c["quantization_config"].update(format_version=3), "format_version is 3"),
         (lambda c: c["quantization_config"].update(bits=8), "qweight is stored with bits=4"),
         (lambda c: c["quantization_config"].update(group_size=60), "group_size=64"),
         (lambda c: c["quantization_config"].update(symmetric=True), "zero_point is in the checkpoint"),

@@ -30,14 +30,18 @@ def decode_checkpoint(tensors):
     return dense
 
 
+def round_activations(x, group_size):
+    runs = [run for group in x.split(group_size, -1) for run in group.split(64, -1)]
+    tops = [run.abs().amax(-1, keepdim=True).clamp(min=1e-30) for run in runs]
+    steps = [(run * (torch.tensor(127.0) / top)).round() * (top / 127) for run, top in zip(runs, tops, strict=True)]
+    return torch.cat(steps, -1)
+
+
 def product(x, weight, bias=None, int8=False, gain=1.0):
     """The float64 result, and a bound on the terms that were summed for each output."""
     x = x.float() if weight.input_scale is None else x.float() * weight.input_scale
     if int8:
-        runs = [run for group in x.split(weight.group_size, -1) for run in group.split(64, -1)]
-        tops = [run.abs().amax(-1, keepdim=True).clamp(min=1e-30) for run in runs]
-        steps = [(run * (torch.tensor(127.0) / top)).round() * (top / 127) for run, top in zip(runs, tops, strict=True)]
-        x = torch.cat(steps, -1)
+        x = round_activations(x, weight.group_size)
     dense = gain * decode(
         weight.in_features, weight.bits, weight.group_size, weight.qweight, weight.scale, weight.zero_point
     )

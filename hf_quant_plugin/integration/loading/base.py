@@ -14,7 +14,8 @@ from ...config import QuantConfig
 from ...formats import native
 from ...kernels import ops
 from ...nn.convert import anchor_dtype, quantize_layer
-from ...nn.layer import QuantLayer
+from ...nn.layer import QuantLayer, note_model_code
+from ...tensor.validation import check_codes_are_finite
 from ...tensor.weight import QuantWeight, check_order
 from .. import checks, remote_code
 from ..conversions import by_model_name
@@ -108,6 +109,7 @@ class Loading(ABC):
             layer.quant.int8_activations = self.config.int8_activations
         checks.realign_small_tensors(model)
         anchor_dtype(model, self.dtype)
+        note_model_code(model)
         keep_packed_layers_whole_on_save(model, layers)
 
     def _finish_packing(self) -> None:
@@ -136,6 +138,7 @@ class Loading(ABC):
 def _verify_and_repack(name: str, layer: QuantLayer, weight: QuantWeight) -> None:
     for leaf, tensor in weight.tensors().items():
         checks.check_finite(f"{name}.{leaf}", tensor)
+    check_codes_are_finite(weight, f"{name}.")
     check_order(weight.input_order, f"{name}.")
     # An offloaded layer keeps the file's layout, which is what its hook will put back in.
     repacked = {} if weight.qweight.is_meta else ops.to_resident(weight).tensors()

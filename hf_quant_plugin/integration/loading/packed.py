@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...compat.loader import ignore_unexpected
-from ...config import possible_schemes
+from ...config import format_version, possible_schemes
 from ...formats import native
 from ...methods import method_traits
 from ...nn.convert import can_pack, matrix_shape, quantize_layer
@@ -66,8 +66,11 @@ class PackedLoading(Loading):
         return stacks
 
     def _read_blank(self, layer: str, shape: tuple[int, int], experts: int | None = None) -> QuantWeight:
-        blank = native.stored_weight(layer, self.found, shape, possible_schemes(self.config), experts)
-        if method_traits(self.config.method).has_input_scale and blank.input_scale is None:
+        is_format_1 = format_version(self.config) == 1  # in format 2, each layer lists its own tensors
+        blank = native.stored_weight(
+            layer, self.found, shape, possible_schemes(self.config) if is_format_1 else (), experts
+        )
+        if is_format_1 and method_traits(self.config.method).has_input_scale and blank.input_scale is None:
             raise ValueError(f"{layer}.input_scale is missing from the checkpoint. Is the file whole?")
         return blank
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ...log import warn_once
-from ...nn.layer import Writes
+from ...nn.state import Writes
 from .layers import packed_layers
 
 if TYPE_CHECKING:

@@ -32,4 +32,5 @@ class Codebook:
     has_zero_points: bool = False
     bits: int | None = None  # None where any width will do
     group_size: int | None = None  # None where any size will do
+    usual_group_size: int | None = None  # what it gets unless told otherwise, if not the package's default
     super_group_size: int | None = None  # the usual inputs in one; None is a whole row

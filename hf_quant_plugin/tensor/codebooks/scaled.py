@@ -98,6 +98,7 @@ def scaled_codebook(
         extra_tensors=formula.extra_specs(),
         bits=bits,
         group_size=group_size,
+        usual_group_size=group_size,
         super_group_size=super_group_size,
     )
 
