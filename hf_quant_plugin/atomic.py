@@ -119,7 +119,7 @@ def drafting(folder: Path) -> Iterator[Path]:
         yield draft
 
 
-def publish(draft: Path, folder: Path, find_obsolete: Callable[[], Iterable[str]]) -> None:
+def publish(draft: Path, folder: Path, find_obsolete: Callable[[], Iterable[str]] = tuple) -> None:
     """Moves all the files of `draft` into `folder` at once. Both must be on one file system.
 
     `find_obsolete` gives the relative paths of files to remove in the same step. It runs while no other writer

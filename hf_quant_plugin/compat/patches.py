@@ -94,6 +94,13 @@ PATCHES = {
         "a quantized model cannot be sharded as it loads",
         only_on=5,
     ),
+    "atomic_save": Patch(
+        f"{_MODEL}.save_pretrained",
+        Scope.PROCESS,
+        "It replaces the config first and the weights one by one, so it is given a hidden folder to write to.",
+        "a save that is interrupted can leave a mix of two models",
+        names=("save_directory", "is_main_process", "push_to_hub"),
+    ),
     # transformers, on one model.
     "load_arguments": Patch(
         f"{_MODEL}.from_pretrained",
@@ -170,8 +177,8 @@ PATCHES = {
     "upload": Patch(
         f"{_MODEL}._upload_modified_files",
         Scope.MODEL,
-        "Adds loading instructions to the model card on a push.",
-        "a pushed model's card has no loading instructions",
+        "On a push, adds loading instructions to the model card, and removes the weights that the new ones replace.",
+        "a pushed model's card has no loading instructions, and a repository's earlier weights stay in it",
     ),
     "gather_for_save": Patch(
         f"{_MODEL}.gather_sharded_state_dict_for_save",
@@ -232,6 +239,13 @@ PATCHES = {
         Scope.PROCESS,
         "It finds the embeddings by the shape of a parameter, which a packed table does not have.",
         "prompt learning cannot go with embedding_bits",
+    ),
+    "peft_atomic_save": Patch(
+        "peft:PeftModel.save_pretrained",
+        Scope.PROCESS,
+        "It replaces the weights before the config, so it is given a hidden folder to write to.",
+        "a save that is interrupted can leave one adapter's weights with another's settings",
+        names=("save_directory", "is_main_process"),
     ),
     "peft_save_config": Patch(
         "peft.config:PeftConfigMixin.save_pretrained",

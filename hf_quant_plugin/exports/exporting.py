@@ -53,7 +53,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str) -> None:
     quantized = quantized_part(model)
     if quantized is None or not any(isinstance(module, QuantLayer) for module in quantized.modules()):
         raise ValueError("This model has no packed layer. Load it with quantization_config=QuantConfig(...) first.")
-    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+    if not atomic.is_vacant(path):
         raise FileExistsError(f"{path} exists and is not an empty folder. Remove it, or export to another path.")
     write = _writer(format).prepare(model, format)
     with torch.no_grad(), atomic.creating_folder(path) as folder:

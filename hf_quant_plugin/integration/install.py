@@ -3,7 +3,7 @@
 from functools import cache
 
 from ..compat import experts
-from . import distributed, peft, registration, routing
+from . import atomic_save, distributed, peft, registration, routing
 from .quantizer import Quantizer
 
 
@@ -14,4 +14,5 @@ def install() -> None:
     routing.register()
     distributed.register()
     experts.register()
+    atomic_save.register()
     peft.register()

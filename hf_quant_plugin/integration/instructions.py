@@ -9,10 +9,11 @@ from typing import Any
 from huggingface_hub import ModelCard
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import PushToHubMixin
 
+from .. import atomic
 from ..compat import patches
 from ..compat.loader import is_custom_code
+from .atomic_push import upload_modified_files
 
 TAG = "hf_quant_plugin"
 _START, _END = f"<!-- {TAG} -->", f"<!-- /{TAG} -->"
@@ -98,10 +99,9 @@ def detach(model: PreTrainedModel) -> None:
 
 
 def _upload_with_instructions(
-    loader: Mapping[str, object], folder: str, repo_id: str, *args: object, **kwargs: Any
+    loader: Mapping[str, object], folder: str, repo_id: str, *args: Any, **kwargs: Any
 ) -> object:
     path = Path(folder, "README.md")
     if Path(folder, "config.json").exists():  # an adapter is pushed without one, and loads another way
-        path.write_text(for_repository(path, loader, repo_id, kwargs.get("revision")), encoding="utf-8")
-    kwargs["commit_message"] = kwargs.get("commit_message") or "Upload quantized model"
-    return PushToHubMixin()._upload_modified_files(folder, repo_id, *args, **kwargs)
+        atomic.write_bytes(path, for_repository(path, loader, repo_id, kwargs.get("revision")).encode())
+    return upload_modified_files(folder, repo_id, *args, **kwargs)

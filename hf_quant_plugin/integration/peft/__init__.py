@@ -8,6 +8,7 @@ from torch import nn
 
 from ...compat import patches
 from ...compat.importing import when_imported
+from .. import atomic_save
 from . import base_record, injection, layers, merging
 
 
@@ -22,6 +23,7 @@ def _wrap_methods() -> None:
     patches.wrap("peft_prompt_embeddings", layers.point_out_the_embeddings)
     patches.wrap("peft_inject", injection.inject_adapter)
     patches.wrap("peft_add_prompt", injection.add_adapter)
+    patches.wrap("peft_atomic_save", atomic_save.save_adapters)
     patches.wrap("peft_save_config", base_record.save_config)
     patches.wrap("peft_read_config", base_record.read_config)
     patches.wrap("peft_merge_and_unload", merging.merge_and_report)

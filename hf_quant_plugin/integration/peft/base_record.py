@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ... import atomic
 from ...config import QUANT_METHOD, QuantConfig
 from ...log import warn_once
 
@@ -51,12 +52,15 @@ def save_config(
     original: Callable[..., None], config: "PeftConfig", save_directory: str, *args: object, **kwargs: object
 ) -> None:
     """Saves an adapter's config, and adds the record of its base."""
-    original(config, save_directory, *args, **kwargs)
     record = vars(config).get(_TO_SAVE, vars(config).get(_READ))
-    if not record:
+    if not record or Path(save_directory).is_file():
+        original(config, save_directory, *args, **kwargs)
         return
-    path = Path(save_directory, "adapter_config.json")
-    path.write_text(json.dumps({**json.loads(path.read_bytes()), BASE_KEY: record}, indent=2), encoding="utf-8")
+    with atomic.drafting(Path(save_directory)) as draft:
+        original(config, str(draft), *args, **kwargs)
+        path = draft / "adapter_config.json"
+        path.write_text(json.dumps({**json.loads(path.read_bytes()), BASE_KEY: record}, indent=2), encoding="utf-8")
+        atomic.publish(draft, Path(save_directory))
     if "calibration_samples" in record:
         warn_once(
             "this adapter's base was calibrated on load, and its settings alone cannot make it again. "
