@@ -154,7 +154,7 @@ def _reader_warnings(contents: Contents) -> Iterator[str]:
 
 FORMAT = Format(
     _NAME,
-    layout=Layout(markers=("qweight",), measure=_measure),
+    layout=Layout(markers=("qweight", "qzeros"), measure=_measure),
     importer=Importer(
         tensors=("qweight", "qzeros", "scales"),
         parse_config=_parse_config,

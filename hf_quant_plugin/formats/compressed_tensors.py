@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from . import vllm
 from .contents import Contents, LayerKind
 from .deferred import decoding, encoding, packing, torch
-from .headers import FLOATS, INTEGERS, Shapes, Sizes, StoredLayer, ceil_div
-from .interface import Encoder, Exporter, Format, Importer, Layout
+from .headers import FLOATS, INDICES, Shapes, Sizes, StoredLayer, ceil_div, missing_tensor
+from .interface import DecodedLayer, Encoder, Exporter, Format, Importer, Layout
 from .settings import (
     Foreign,
     Rounding,
@@ -37,6 +38,7 @@ class _Group(NamedTuple):
 
     rounding: Rounding
     act_order: bool
+    targets: tuple[str, ...]  # names of layers or of their classes, or regular expressions after "re:"
 
 
 def _parse_group(group: Settings, default_format: object) -> _Group:
@@ -51,7 +53,9 @@ def _parse_group(group: Settings, default_format: object) -> _Group:
     rounding = parse_rounding(
         _NAME, range(1, 9), weights.get("num_bits", 8), group_size, weights.get("symmetric", True)
     )
-    return _Group(rounding, act_order=as_word(weights.get("actorder")) in ("group", "dynamic", "true"))
+    act_order = as_word(weights.get("actorder")) in ("group", "dynamic", "true")
+    targets = group.get("targets")
+    return _Group(rounding, act_order, tuple(map(str, targets)) if isinstance(targets, list) else ("Linear",))
 
 
 def _parse_config(settings: Settings) -> Foreign:
@@ -63,7 +67,9 @@ def _parse_config(settings: Settings) -> Foreign:
         for group in require_mapping("config_groups", settings.get("config_groups") or None).values()
     ]
     roundings = tuple(dict.fromkeys(group.rounding for group in groups))
-    return Foreign(_NAME, _VARIANT, roundings, act_order=any(group.act_order for group in groups))
+    return Foreign(
+        _NAME, _VARIANT, roundings, act_order=any(group.act_order for group in groups), details=tuple(groups)
+    )
 
 
 def _has_signed_zeros(layer: StoredLayer) -> bool:
@@ -75,7 +81,8 @@ def _measure(layer: StoredLayer) -> Sizes:
     layer.require("weight_packed", 2, ("int32",))
     layer.require("weight_scale", 2, FLOATS)
     layer.check_dtype("weight_zero_point", ("int32", "int8"))
-    shape = [int(size) for size in layer.require("weight_shape", 1, INTEGERS).values]
+    layer.check_dtype("weight_g_idx", INDICES)
+    shape = [int(size) for size in layer.require("weight_shape", 1, INDICES).values]
     if len(shape) != 2 or min(shape) < 1:
         raise ValueError(f"{layer.name}.weight_shape is {shape[:8]}; it must be [outputs, inputs].")
     outputs, inputs = shape
@@ -106,6 +113,66 @@ def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> 
     if group_of is None or (group_of == -1).all():  # its writer starts it at -1, and may never fill it in
         return weight
     return decoding.sort_by_group(f"{layer.name}.weight_g_idx", weight, group_of)
+
+
+def _names_of(layer: DecodedLayer) -> set[str]:
+    return {layer.stored.name, layer.module_name or layer.stored.name}
+
+
+def _find_named(target: str, names: set[str]) -> set[str]:
+    """Returns the layers that a target names."""
+    if not target.startswith("re:"):
+        return {target} & names
+    try:
+        return set(filter(re.compile(target.removeprefix("re:")).match, names))
+    except re.error as error:
+        raise ValueError(f"The target {target!r:.80} in config.json is no regular expression ({error}).") from error
+
+
+class _GroupFinder:
+    """Works out which of the config's groups a layer may belong to."""
+
+    def __init__(self, groups: Sequence[_Group], layers: Sequence[DecodedLayer]) -> None:
+        names = {name for layer in layers for name in _names_of(layer)}
+        self._naming: dict[str, list[_Group]] = defaultdict(list)
+        # A target that names no layer is a class, or a name from another release of transformers.
+        self._others: list[_Group] = []
+        for group in groups:
+            named = [_find_named(target, names) for target in group.targets]
+            for name in set().union(*named):
+                self._naming[name].append(group)
+            if not all(named):
+                self._others.append(group)
+
+    def groups_of(self, layer: DecodedLayer) -> list[_Group]:
+        return [group for name in _names_of(layer) for group in self._naming.get(name, ())] or self._others
+
+
+def _lacking_tensor(layer: DecodedLayer, group: _Group) -> str | None:
+    """Returns a tensor that the layer would have if it were in this group, but does not."""
+    if not group.rounding.symmetric and "weight_zero_point" not in layer.stored:
+        return "weight_zero_point"
+    if group.act_order and layer.sizes.groups > 1 and "weight_g_idx" not in layer.stored:
+        return "weight_g_idx"
+    return None
+
+
+def _check_complete(layers: Sequence[DecodedLayer], foreign: Foreign) -> None:
+    """Groups may differ only in their optional tensors, and their targets then say which a layer must have."""
+    groups = cast(Sequence[_Group], foreign.details)
+
+    def fits(group: _Group, layer: DecodedLayer) -> bool:
+        rounding, found = group.rounding.fitted(layer.sizes.inputs), layer.sizes.rounding
+        return (rounding.bits, rounding.group_size) == (found.bits, found.group_size)
+
+    doubtful = [layer for layer in layers if any(fits(g, layer) and _lacking_tensor(layer, g) for g in groups)]
+    if not doubtful:
+        return
+    finder = _GroupFinder(groups, layers)
+    for layer in doubtful:
+        lacking = [_lacking_tensor(layer, group) for group in finder.groups_of(layer) if fits(group, layer)]
+        if lacking and lacking[0] and all(lacking):
+            raise missing_tensor(layer.stored.name, lacking[0], "its group in config_groups needs one")
 
 
 def _check_layer(weight: QuantWeight, kind: LayerKind) -> None:
@@ -155,11 +222,12 @@ def _reader_warnings(contents: Contents) -> Iterator[str]:
 
 FORMAT = Format(
     _NAME,
-    layout=Layout(markers=("weight_packed",), measure=_measure, setting_tensors=("weight_shape",)),
+    layout=Layout(markers=("weight_packed", "weight_shape"), measure=_measure, setting_tensors=("weight_shape",)),
     importer=Importer(
         tensors=("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
         parse_config=_parse_config,
         decode=_decode,
+        check_complete=_check_complete,
     ),
     exporter=Exporter(
         codebooks=("uniform",),

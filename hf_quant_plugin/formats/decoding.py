@@ -62,7 +62,7 @@ def uniform_weight(qweight: Tensor, scale: Tensor, zeros: Tensor | None, sizes: 
 def sort_by_group(name: str, weight: QuantWeight, group_of: Tensor) -> QuantWeight:
     """Reorders the columns so that each group's inputs lie together. `group_of` is the `g_idx` called `name`."""
     inputs, groups = weight.in_features, weight.scale.shape[1]
-    if group_of.shape != (inputs,) or group_of.is_floating_point():
+    if group_of.shape != (inputs,):
         raise ValueError(f"{name} is {group_of.dtype} {list(group_of.shape)}; it must be {inputs} whole numbers.")
     group_of = group_of.long()
     out_of_range = group_of[(group_of < 0) | (group_of >= groups)]

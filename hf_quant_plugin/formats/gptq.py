@@ -7,7 +7,7 @@ GPTQModel refuses any other version 1 file that it did not make.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -15,8 +15,8 @@ from ..log import warn_once
 from . import vllm
 from .contents import Contents, LayerKind, Unfit
 from .deferred import decoding, encoding, packing, torch
-from .headers import FLOATS, Shapes, Sizes, StoredLayer, ceil_div
-from .interface import Encoder, Exporter, Format, Importer, Layout
+from .headers import FLOATS, INDICES, Shapes, Sizes, StoredLayer, ceil_div, missing_tensor
+from .interface import DecodedLayer, Encoder, Exporter, Format, Importer, Layout
 from .settings import (
     Foreign,
     Rounding,
@@ -41,6 +41,8 @@ _WORD_BITS = {"int32": 32, "int16": 16, "int8": 8, "int64": 64}  # GPTQModel let
 
 class _Details(NamedTuple):
     by_gptqmodel: bool
+    word_dtypes: tuple[str, ...]  # those that the config allows
+    states_act_order: bool  # the oldest configs have no `desc_act`, and their layers may have no `g_idx`
 
 
 def _recognizes(settings: Settings) -> bool:
@@ -64,13 +66,19 @@ def _parse_config(settings: Settings) -> Foreign:
     ]
     meta, weights_name = settings.get("meta"), settings.get("model_file_base_name")
     by_gptqmodel = isinstance(meta, Mapping) and "gptqmodel" in str(meta.get("quantizer")).lower()
+    word = as_word(settings.get("pack_dtype")).removeprefix("torch.")
+    details = _Details(
+        by_gptqmodel=by_gptqmodel,
+        word_dtypes=(word,) if word in _WORD_BITS else tuple(_WORD_BITS),
+        states_act_order=any(each.get("desc_act") and not each.get("static_groups") for each in (base, *overridden)),
+    )
     return Foreign(
         _NAME,
         version,
         tuple(dict.fromkeys(roundings)),
         act_order=bool(settings.get("desc_act", True)) and not settings.get("static_groups"),
         weights_name=weights_name if isinstance(weights_name, str) else None,
-        details=_Details(by_gptqmodel),
+        details=details,
     )
 
 
@@ -83,12 +91,18 @@ def _has_g_idx(layer: StoredLayer) -> bool:
 
 
 def _measure(layer: StoredLayer) -> Sizes:
-    qweight = layer.require("qweight", 2, tuple(_WORD_BITS))
-    qzeros = layer.require("qzeros", 2, tuple(_WORD_BITS))
+    qweight = layer.require("qweight", 2, _details(layer.foreign).word_dtypes)
+    qzeros = layer.require("qzeros", 2, _details(layer.foreign).word_dtypes)
     layer.require("scales", 2, FLOATS)
+    if qweight.dtype != qzeros.dtype:
+        raise ValueError(
+            f"{layer.name}.qweight is torch.{qweight.dtype}, and {layer.name}.qzeros is torch.{qzeros.dtype}; they "
+            "must be the same. The checkpoint is damaged."
+        )
     word_bits = _WORD_BITS[qweight.dtype]
     words, outputs = qweight.shape
     if _has_g_idx(layer):
+        layer.check_dtype("g_idx", INDICES)
         inputs = prod(layer.headers["g_idx"].shape)
     else:
         bits = max(1, qzeros.shape[1] * word_bits // outputs)
@@ -151,6 +165,15 @@ def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> 
     return decoding.sort_by_group(f"{layer.name}.g_idx", weight, tensors["g_idx"])
 
 
+def _check_complete(layers: Sequence[DecodedLayer], foreign: Foreign) -> None:
+    """`g_idx` is optional, since it says nothing new without act-order, or with one group for each row."""
+    lacking = next((layer for layer in layers if layer.sizes.groups > 1 and not _has_g_idx(layer.stored)), None)
+    if lacking and _details(foreign).states_act_order:
+        raise missing_tensor(lacking.stored.name, "g_idx", "the config has desc_act=true")
+    if lacking and any(layer.has_order for layer in layers):
+        raise missing_tensor(lacking.stored.name, "g_idx", "other layers have act-order groups")
+
+
 def _check_layer(weight: QuantWeight, kind: LayerKind) -> None:
     encoding.check_kind(kind, ("linear", "conv1d", "head"))
     encoding.check_bits(weight, _WIDTHS)
@@ -208,11 +231,12 @@ def _reader_warnings(contents: Contents) -> Iterator[str]:
 
 FORMAT = Format(
     _NAME,
-    layout=Layout(markers=("qweight",), measure=_measure),
+    layout=Layout(markers=("qweight", "qzeros"), measure=_measure),
     importer=Importer(
         tensors=("qweight", "qzeros", "scales", "g_idx"),
         parse_config=_parse_config,
         decode=_decode,
+        check_complete=_check_complete,
         recognizes=_recognizes,
         side_files=("quantize_config.json", "quant_config.json"),
         packs_conv1d=True,

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from .settings import Foreign, Rounding
 
 FLOATS = ("float16", "bfloat16", "float32")
-INTEGERS = ("int64", "int32", "int16", "int8", "uint8")
+INDICES = ("int32", "int64")  # a narrower type may have wrapped around
+INTEGERS = (*INDICES, "int16", "int8", "uint8")
 MAX_SETTING_BYTES = 4096  # a larger tensor holds no setting, and its values are not read
 
 Shapes = Mapping[str, tuple[int, ...]]

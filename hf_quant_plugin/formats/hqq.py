@@ -7,14 +7,14 @@ first dimension, which are laid over each other in one word, the first in the hi
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import vllm
 from .contents import Contents, LayerKind, Unfit
 from .deferred import decoding, encoding, rows, torch
-from .headers import FLOATS, INTEGERS, Sizes, StoredLayer, ceil_div
-from .interface import Encoder, Exporter, Format, Importer, Layout
+from .headers import FLOATS, INDICES, INTEGERS, Sizes, StoredLayer, ceil_div, missing_tensor
+from .interface import DecodedLayer, Encoder, Exporter, Format, Importer, Layout
 from .settings import (
     Foreign,
     Rounding,
@@ -40,7 +40,13 @@ _FLAGS = {
     **dict.fromkeys(("encoded_state_dict", "stores_quant_config", "channel_wise", "optimize"), True),
 }
 _FIXED_FLAGS = ("quant_scale", "quant_zero", "channel_wise")  # another value means another layout
-_SETTINGS = ("shape", "nbits", "group_size", "axis", "packing", "compute_dtype", "unpack_view_dtype", *_FLAGS)
+# The tensors that hold a layer's settings, and the dtypes that each may have.
+_SETTINGS = {
+    "shape": INDICES,
+    "nbits": (*INTEGERS, "float32"),
+    **dict.fromkeys(("group_size", "axis", "packing", "compute_dtype", "unpack_view_dtype"), INTEGERS),
+    **dict.fromkeys(_FLAGS, (*INTEGERS, "bool")),
+}
 
 
 class _Packing(NamedTuple):
@@ -77,7 +83,7 @@ def _parse_config(settings: Settings) -> Foreign:
 
 
 def _read_setting(layer: StoredLayer, leaf: str, choices: tuple[float, ...]) -> float:
-    [value] = layer.require(leaf, 0, (*INTEGERS, "bool", "float32")).values
+    [value] = layer.require(leaf, 0, _SETTINGS[leaf]).values
     if (value := round(value, 2)) not in choices:
         raise ValueError(f"{layer.name}.{leaf} is {value}; hf_quant_plugin reads only {', '.join(map(str, choices))}.")
     return value
@@ -93,14 +99,26 @@ def _grouped_shape(elements: int, groups: int, axis: int) -> tuple[int, int]:
     return (groups, size) if axis == 1 else (size, groups)
 
 
+def _read_text(layer: StoredLayer, leaf: str) -> str:
+    return bytes(int(code) % 256 for code in layer.require(leaf, 1, INTEGERS).values[:40]).decode(errors="replace")
+
+
+def _code_dtypes(layer: StoredLayer, packing: _Packing) -> tuple[str, ...]:
+    """With `view_as_float`, the words are stored under the compute dtype. A cast to any other would spoil them."""
+    if "view_as_float" not in layer:
+        return (packing.word, *FLOATS)
+    if not _read_setting(layer, "view_as_float", (0, 1)):
+        return (packing.word,)
+    stated = _read_text(layer, "compute_dtype").removeprefix("torch.") if "compute_dtype" in layer else None
+    return (stated,) if stated in FLOATS else FLOATS
+
+
 def _check_codes(layer: StoredLayer, bits: int, grouped_shape: tuple[int, int]) -> None:
     packing = _Packing.for_bits(bits)
-    name = bytes(int(code) % 256 for code in layer.require("packing", 1, INTEGERS).values[:40]).decode(errors="replace")
-    if name != packing.name:
+    if (name := _read_text(layer, "packing")) != packing.name:
         raise ValueError(f"{layer.name}.packing is {name!r}; {bits} bits need {packing.name!r}.")
-    found = layer.require("W_q", 2, (packing.word, *FLOATS))
+    found = layer.require("W_q", 2, _code_dtypes(layer, packing))
     height, width = ceil_div(grouped_shape[0], len(packing.shifts)), grouped_shape[1]
-    # With `view_as_float`, the same bytes are stored under a float dtype.
     element_bytes = {"float16": 2, "bfloat16": 2, "float32": 4}.get(found.dtype, packing.word_bytes)
     if (found.shape[0], found.shape[1] * element_bytes) != (height, width * packing.word_bytes):
         raise ValueError(
@@ -110,12 +128,14 @@ def _check_codes(layer: StoredLayer, bits: int, grouped_shape: tuple[int, int]) 
 
 
 def _measure(layer: StoredLayer) -> Sizes:
+    for leaf, dtypes in _SETTINGS.items():
+        layer.check_dtype(leaf, dtypes)
     for flag in _FIXED_FLAGS:
         if flag in layer:
             _read_setting(layer, flag, (int(_FLAGS[flag]),))
     bits = math.ceil(_read_setting(layer, "nbits", (1, _TERNARY, *_WIDTHS[1:])))
     groups, zero_points = (math.prod(layer.require(leaf, 2, FLOATS).shape) for leaf in ("scale", "zero"))
-    shape = [int(size) for size in layer.require("shape", 1, INTEGERS).values[:3]]
+    shape = [int(size) for size in layer.require("shape", 1, INDICES).values[:3]]
     if len(shape) != 2 or min(shape) < 1 or math.prod(shape) % groups or zero_points != groups:
         raise ValueError(
             f"{layer.name}.shape is {shape}, which {groups} scales and {zero_points} zero points do not divide. "
@@ -157,6 +177,14 @@ def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> 
         scale, zeros = (each.repeat_interleave(stored_size // group_size).view(outputs, -1) for each in (scale, zeros))
     sizes = sizes._replace(rounding=sizes.rounding._replace(group_size=group_size))
     return decoding.uniform_weight(qweight, scale, zeros, sizes)
+
+
+def _check_complete(layers: Sequence[DecodedLayer], foreign: Foreign) -> None:
+    """The settings that are saved differ between releases of HQQ, but not between the layers of one checkpoint."""
+    saved = {leaf for layer in layers for leaf in layer.stored.headers if leaf in _SETTINGS}
+    for layer in layers:
+        if lacking := sorted(saved - layer.stored.headers.keys()):
+            raise missing_tensor(layer.stored.name, lacking[0], "other layers have one")
 
 
 def _axis_and_shape(weight: QuantWeight) -> tuple[int, tuple[int, int]]:
@@ -241,9 +269,16 @@ def _reader_warnings(contents: Contents) -> Iterator[str]:
 FORMAT = Format(
     _NAME,
     layout=Layout(
-        markers=("W_q",), measure=_measure, setting_tensors=("shape", "nbits", "axis", "packing", *_FIXED_FLAGS)
+        markers=("W_q", "nbits"),
+        measure=_measure,
+        setting_tensors=("shape", "nbits", "axis", "packing", "compute_dtype", "view_as_float", *_FIXED_FLAGS),
     ),
-    importer=Importer(tensors=("W_q", "scale", "zero", *_SETTINGS), parse_config=_parse_config, decode=_decode),
+    importer=Importer(
+        tensors=("W_q", "scale", "zero", *_SETTINGS),
+        parse_config=_parse_config,
+        decode=_decode,
+        check_complete=_check_complete,
+    ),
     exporter=Exporter(
         codebooks=("uniform",),
         check_layer=_check_layer,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -41,6 +41,15 @@ class Layout:
         return not leaves.keys().isdisjoint(self.markers)
 
 
+class DecodedLayer(NamedTuple):
+    """What is known of a layer once it has been read."""
+
+    stored: StoredLayer
+    sizes: Sizes
+    has_order: bool  # act-order
+    module_name: str | None  # in the model, unless the layer was joined to others or cut
+
+
 @dataclass(frozen=True, kw_only=True)
 class Importer:
     """How another library's checkpoint is opened."""
@@ -49,6 +58,8 @@ class Importer:
     parse_config: Callable[[Settings], Foreign]
     # Builds the weight from a layer's tensors, once `Layout.measure` has accepted them.
     decode: Callable[[StoredLayer, Sizes, Mapping[str, Tensor]], QuantWeight]
+    # Raises if a layer lacks a tensor that is optional, but that the config or the other layers show it had.
+    check_complete: Callable[[Sequence[DecodedLayer], Foreign], None] = lambda layers, foreign: None
     # Tells whether settings that name no `quant_method` are this format's.
     recognizes: Callable[[Settings], bool] = lambda settings: False
     side_files: tuple[str, ...] = ()  # files beside config.json that may hold the settings

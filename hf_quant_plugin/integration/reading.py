@@ -1,5 +1,6 @@
 """Reads the packed layers of another library's checkpoint, and matches them to the layers of a model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..formats import FORMATS, decoding
-from ..formats.headers import FLOATS
+from ..formats.headers import FLOATS, missing_tensor
+from ..formats.interface import DecodedLayer
 from ..formats.rows import gather_rows, unify_zero_points
 from ..formats.settings import Foreign
 from ..nn.convert import can_pack, is_transposed, matrix_shape
@@ -53,6 +55,7 @@ class Reading:
         self.weights: dict[str, QuantWeight] = {}
         self.layouts: dict[str, StackLayout] = {}
         self.used: set[str] = set()
+        self._decoded: list[DecodedLayer] = []
         self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             module, leaf = self.layout.split_key(key)
@@ -68,9 +71,10 @@ class Reading:
             )
         self._activation_scales = self._find_activation_scales(sources)
         for name, source in whole.items():
-            self._add_layer(name, self._decode(source), [source])
+            self._add_layer(name, self._decode(source, name.removesuffix(".weight")), [source])
         for merge in merges:
             self._add_merged(merge)
+        self.importer.check_complete(self._decoded, foreign)
         if unused := next(iter(self._activation_scales.values()), None):
             raise ValueError(
                 f"{unused.key} scales an activation, but no one packed layer beside it takes that many inputs."
@@ -85,9 +89,23 @@ class Reading:
                 decoding.describe_layer(name, tensors, self.layout, self.foreign).check_dtype(leaf, FLOATS)
                 decoding.check_finite(name, tensors, leaf)
                 found[_parent(name)] = _ActivationScale(f"{name}.{leaf}", tensors[leaf].flatten())
+        self._check_no_scale_is_lost(found, sources)
         return found
 
-    def _decode(self, source: str) -> QuantWeight:
+    @staticmethod
+    def _check_no_scale_is_lost(scales: Mapping[str, _ActivationScale], sources: list[str]) -> None:
+        """If one block's activation has a scale, so has that of each block with the same packed layers around it."""
+        children: dict[str, set[str]] = defaultdict(set)
+        for source in sources:
+            parent, _, child = source.rpartition(".")
+            children[parent].add(child)
+        kinds = {parent: (re.sub(r"\d+", "*", parent), *sorted(names)) for parent, names in children.items()}
+        endings = {kinds[parent]: scale.key.removeprefix(f"{parent}.") for parent, scale in scales.items()}
+        for parent, kind in kinds.items():
+            if kind in endings and parent not in scales:
+                raise missing_tensor(parent, endings[kind], "other blocks have one")
+
+    def _decode(self, source: str, module_name: str | None = None) -> QuantWeight:
         tensors = self._modules[source]
         if unknown := sorted(tensors.keys() - {*self.importer.tensors, "bias"}):
             raise ValueError(
@@ -96,7 +114,10 @@ class Reading:
             )
         self.used |= {f"{source}.{leaf}" for leaf in tensors if leaf != "bias"}
         layer = decoding.describe_layer(source, tensors, self.layout, self.foreign)
-        weight = self.importer.decode(layer, self.layout.measure(layer), tensors)
+        layer.check_dtype("bias", (*FLOATS, "float64"))
+        sizes = self.layout.measure(layer)
+        weight = self.importer.decode(layer, sizes, tensors)
+        self._decoded.append(DecodedLayer(layer, sizes, weight.input_order is not None, module_name))
         return self._apply_activation_scale(source, weight)
 
     def _apply_activation_scale(self, source: str, weight: QuantWeight) -> QuantWeight:

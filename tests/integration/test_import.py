@@ -370,7 +370,7 @@ def _set(leaf, change):
         (_set("bias", lambda _: torch.ones(64)), "bias is not zero"),
         (_set("lora_A", lambda _: torch.ones(2)), "lora_A is no part of the gptq layout"),
         (lambda tensors: tensors.pop(f"{DOWN}.qzeros"), "qzeros is missing"),
-        (lambda tensors: tensors.pop(f"{DOWN}.qweight"), "weight is missing"),
+        (lambda tensors: tensors.pop(f"{DOWN}.qweight"), "qweight is missing"),
     ],
 )
 def test_a_damaged_layer_is_named(change, message, gptq, tmp_path):
