@@ -11,7 +11,14 @@ from typing import Any, TypeGuard
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .methods import DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES, DEFAULT_WITHOUT_DATA, METHODS, method_traits
+from .methods import (
+    DEFAULT_FOR_LEVELS,
+    DEFAULT_WITH_DATA,
+    DEFAULT_WITH_SCALES,
+    DEFAULT_WITHOUT_DATA,
+    METHODS,
+    method_traits,
+)
 from .tensor.codebooks import CODEBOOKS
 from .tensor.scheme import UNIFORM, Scheme
 
@@ -40,7 +47,7 @@ class QuantConfig(QuantizationConfigMixin):
 
     Args:
         method: `"rtn"`, `"hqq"` or `"sinq"`, which need no data; `"awq"`, `"gptq"` or `"tuned"`, which do.
-            `"auto"` is `"sinq"`, or `"gptq"` with `calibration`.
+            `"auto"` is `"gptq"` with `calibration`, and otherwise `"sinq"`, or `"rtn"` with a `codebook`.
         codebook: What a code stands for: `"uniform"`, `"nf4"`, `"fp8"`, `"mxfp4"` or `"nvfp4"`. Where it has its
             own `bits` or `group_size`, those are the defaults.
         bits: 1 to 8.
@@ -163,9 +170,12 @@ def _get_run_time_options(config: QuantConfig) -> dict[str, Any]:
 
 def format_version(config: QuantConfig) -> int:
     """Returns the oldest version of the checkpoint format that holds a model with these options."""
+    return 1 if _codebooks_in(config) == {UNIFORM} else 2
+
+
+def _codebooks_in(config: QuantConfig) -> set[str]:
     overrides = (_parse_overrides(config.overrides) or {}).values()
-    codebooks = {config.codebook, *(changes.get("codebook", UNIFORM) for changes in overrides)}
-    return 1 if codebooks == {UNIFORM} else 2
+    return {config.codebook, *(str(changes.get("codebook", config.codebook)) for changes in overrides)}
 
 
 def as_saved(config: QuantConfig) -> QuantConfig:
@@ -199,7 +209,9 @@ def resolve_defaults(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
 def _default_method(config: QuantConfig) -> str:
     if config.awq_results is not None or config.scale_only:
         return DEFAULT_WITH_SCALES
-    return DEFAULT_WITHOUT_DATA if config.calibration is None else DEFAULT_WITH_DATA
+    if config.calibration is not None:
+        return DEFAULT_WITH_DATA
+    return DEFAULT_WITHOUT_DATA if config.codebook == UNIFORM else DEFAULT_FOR_LEVELS
 
 
 def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
@@ -224,6 +236,21 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
         raise ValueError("target_bits cannot go with awq_results or scale_only.")
     if config.work_dir is not None and not needs_data(config):
         raise ValueError("work_dir is for a run with calibration. Leave it out.")
+    if has_target and config.codebook != UNIFORM:
+        raise ValueError(
+            f"target_bits chooses among uniform codes, and codebook is {config.codebook!r}. Leave one out."
+        )
+    for codebook in sorted(_codebooks_in(config)):
+        _check_method_makes(method, codebook)
+
+
+def _check_method_makes(method: str, codebook: str) -> None:
+    able = [name for name, traits in METHODS.items() if codebook in traits.codebooks]
+    if not able:
+        made = ", ".join(METHODS[DEFAULT_FOR_LEVELS].codebooks)
+        raise ValueError(f"The {codebook} codebook is only read from other tools' files. Quantize to one of {made}.")
+    if method not in able:
+        raise ValueError(f"method={method!r} does not work with the {codebook} codebook. Use one of {', '.join(able)}.")
 
 
 def needs_data(config: QuantConfig) -> bool:
@@ -256,8 +283,9 @@ def _override_for(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
 
 
 def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
-    """Whether an override sets the bits of the weight that goes by `names`."""
-    return "bits" in _override_for(config, names)
+    """Whether an override sets the bits of the weight that goes by `names`, or a codebook that has its own."""
+    changes = _override_for(config, names)
+    return "bits" in changes or changes.get("codebook", UNIFORM) != UNIFORM
 
 
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:

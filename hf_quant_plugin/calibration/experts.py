@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import ops
-from ..kernels.experts import by_expert
+from ..kernels.stacks import by_expert
 from ..nn.experts import each_matrix, pack_stack, replace_stack, restore_stacks, stack_weights
 from ..nn.layer import QuantLayer
 from ..structure.roles import weight_of

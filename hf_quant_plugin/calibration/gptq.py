@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..kernels.huge_pages import trim_heap
 from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
+from ..methods.levels import LevelRounding
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups, watching_inputs
 from . import ranks
@@ -81,7 +82,9 @@ class _GroupStatistics:
         return drift.nan_to_num_(0.0, 0.0, 0.0).split([matrix_shape(layer)[0] for layer in self.layers])
 
 
-def gptq_block(context: BlockContext, keep_roundings: bool = False) -> tuple[Stream, dict[nn.Module, Rounding]]:
+def gptq_block(
+    context: BlockContext, keep_roundings: bool = False
+) -> tuple[Stream, dict[nn.Module, Rounding | LevelRounding]]:
     """Packs the layers that the data reaches.
 
     Returns the block's dense outputs and, with `keep_roundings`, each layer's codes before they were rounded.
@@ -142,7 +145,9 @@ def _add_batch(
         stage[layer].add(torch.cat(calls), held.load(context.replay.device) if held else None)
 
 
-def _round_group(context: BlockContext, statistics: _GroupStatistics) -> Iterator[tuple[nn.Module, Rounding]]:
+def _round_group(
+    context: BlockContext, statistics: _GroupStatistics
+) -> Iterator[tuple[nn.Module, Rounding | LevelRounding]]:
     """Yields each layer of the group with its rounding, or nothing if no token reached the group."""
     statistics.hessian.add_other_ranks()
     ranks.add_up([statistics.drift_sum])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..methods.grid import Rounding
-from ..methods.tuned import Learnable
+from ..methods.levels import LevelRounding
+from ..methods.tuned import Learnable, make_learnable
 from ..nn.layer import multiplying_with
 from ..structure.nested import leaves
 from . import ranks
@@ -45,7 +46,9 @@ def descend(
     groups: Iterable[ParameterGroup], loss: Callable[[int], Tensor], batches: list[int], steps: int, seed: str
 ) -> Iterator[bool]:
     """Runs Adam with a falling rate, on shuffled batches. Yields after each step whether it is time for a check."""
-    options = [{"params": group.parameters, "lr": group.rate / math.sqrt(steps)} for group in groups]
+    options = [
+        {"params": group.parameters, "lr": group.rate / math.sqrt(steps)} for group in groups if group.parameters
+    ]
     optimiser = torch.optim.Adam(options, eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
     shuffler = random.Random(seed)
@@ -68,14 +71,14 @@ def _multiply(weight: Learnable, x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def tune_block(
-    context: BlockContext, start: Mapping[nn.Module, Rounding], target: Stream, steps: int, seed: int
+    context: BlockContext, start: Mapping[nn.Module, Rounding | LevelRounding], target: Stream, steps: int, seed: int
 ) -> None:
     """Learns from GPTQ's result, `start`. The packed layers change only if the loss on held-out batches falls."""
     replay, step = context.replay, context.step
     training, held_out = hold_out(replay.batches_of(step))
     if not ranks.true_on_all(bool(start and held_out)):
         return
-    weights = {layer: Learnable(rounding) for layer, rounding in start.items()}
+    weights = {layer: make_learnable(rounding) for layer, rounding in start.items()}
 
     def loss(batch: int) -> Tensor:
         wanted = target[batch][Output(step, 0)].load(replay.device)
@@ -86,7 +89,7 @@ def tune_block(
 
     groups = [
         ParameterGroup([weight.codes for weight in weights.values()], _CODE_RATE),
-        ParameterGroup([weight.log_gain for weight in weights.values()], _GAIN_RATE),
+        ParameterGroup([weight.log_gain for weight in weights.values() if weight.log_gain.requires_grad], _GAIN_RATE),
     ]
     # Each block has an order of batches of its own. This exact text decides it, and so the result's bytes.
     block_seed = f"{seed} Step(block={step.block!r}, visit={step.call})"
@@ -98,6 +101,6 @@ def tune_block(
                 weight.keep_in_range()
             if is_check and (found := total_loss(loss, held_out)) < least:
                 least = found
-                best = {layer: weight.rounding().packed() for layer, weight in weights.items()}
+                best = {layer: weight.packed() for layer, weight in weights.items()}
     for layer, packed in best.items():
         install(layer, packed)

@@ -11,10 +11,13 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from .. import atomic
-from ..tensor.weight import KERNEL_TENSORS, QuantWeight
+from ..nn.state_dict import describe
+from ..tensor.descriptor import parse_descriptor
+from ..tensor.scheme import Scheme
+from ..tensor.weight import QuantWeight, blank_weight
 from . import ranks
 
-_VERSION = 1
+_VERSION = 2
 
 
 def digest(tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -52,13 +55,19 @@ class WorkDir:
 
 
 def weights_to_bytes(weights: Mapping[str, QuantWeight]) -> bytes:
-    tensors = {f"{name}.{each}": t.cpu() for name, weight in weights.items() for each, t in weight.tensors().items()}
-    sizes = {name: torch.tensor([w.in_features, w.bits, w.group_size]) for name, w in weights.items()}
-    return save({**tensors, **{f"{name}.sizes": value for name, value in sizes.items()}})
+    """Saves each weight as a checkpoint of format 2 would, with its descriptor."""
+    tensors = {f"{name}.{leaf}": t.cpu() for name, weight in weights.items() for leaf, t in weight.tensors().items()}
+    descriptors = {f"{name}.weight": describe(weight, weight.tensors(), version=2) for name, weight in weights.items()}
+    return save(tensors | descriptors)
 
 
 def read_weights(path: Path) -> dict[str, QuantWeight]:
-    tensors: dict[str, Any] = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    names = [key.removesuffix(".sizes") for key in tensors if key.endswith(".sizes")]
-    fields: dict[str, list[Any]] = {name: [tensors.get(f"{name}.{each}") for each in KERNEL_TENSORS] for name in names}
-    return {name: QuantWeight(*fields[name], *tensors[f"{name}.sizes"].tolist()) for name in names}
+    """The inverse of `weights_to_bytes`."""
+    tensors = load_file(path)
+    weights = {}
+    for name in (key.removesuffix(".weight") for key in tensors if key.endswith(".weight")):
+        found = parse_descriptor(f"{name}.weight", "uint8", tensors[f"{name}.weight"].tolist())
+        scheme = Scheme(found.bits, found.group_size, symmetric=True, codebook=found.codebook)
+        blank = blank_weight(found.out_features, found.in_features, scheme, has_input_scale=False)
+        weights[name] = blank.with_tensors({leaf: tensors[f"{name}.{leaf}"].clone() for leaf in found.tensors or ()})
+    return weights

@@ -4,7 +4,6 @@ Every rank loads and packs the whole model on the CPU, so its weights are exactl
 transformers then shards what is dense and adds the collectives, and packed layers are cut here.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,8 +17,6 @@ from ..compat import patches
 from ..compat.call import Request, require_call
 from ..kernels.resident import to_stream
 from ..nn.layer import QuantLayer
-from ..tensor.packing import pack
-from ..tensor.weight import QuantWeight
 from . import distributed
 from .placement import DeviceMap
 
@@ -158,7 +155,7 @@ def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks:
             "split. Use device_map, or quantize the original model."
         )
     else:
-        part = columns(weight, start, stop)
+        part = weight.columns(start, stop)
     layer.quant = replace(
         layer.quant,
         out_features=part.out_features,
@@ -167,28 +164,7 @@ def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks:
         is_shard=True,
     )
     # These are copies, since views would keep the whole weight in memory.
-    copies: dict[str, Any] = {key: tensor.clone() for key, tensor in part.tensors().items()}
+    copies = {key: tensor.clone() for key, tensor in part.tensors().items()}
     layer.hold(copies)
-    layer.store(replace(part, **copies))
+    layer.store(part.with_tensors(copies))
     vars(layer)["_hf_quantized_needs_local_tp"] = True
-
-
-def columns(weight: QuantWeight, start: int, stop: int) -> QuantWeight:
-    """Cuts the inputs from `start` to `stop` out of a weight, without changing any value.
-
-    If `start` is inside a group, the result has smaller groups that repeat their scales.
-    """
-    weight = weight.rows(slice(None))  # gives each row its own scales, if they are shared
-    size = weight.group_size
-    one_group = start // size == (stop - 1) // size
-    smaller = stop - start if one_group else min(math.gcd(size, start), stop - start)
-    groups = torch.arange(start, stop, smaller) // size
-    return replace(
-        weight,
-        qweight=pack(weight.codes()[:, start:stop].contiguous(), weight.bits),
-        scale=weight.scale[:, groups],
-        zero_point=None if weight.zero_point is None else weight.zero_point[:, groups],
-        input_scale=None if weight.input_scale is None else weight.input_scale[start:stop],
-        in_features=stop - start,
-        group_size=smaller,
-    )

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from ..tensor.weight import QuantWeight, Scheme
 
 
+# The codebooks with a table of levels that levels.py can fit scales for. Others only come from imports.
+LEVEL_CODEBOOKS = ("nf4", "fp8", "mxfp4", "nvfp4")
+_UNIFORM_ONLY = ("uniform",)
+
+
 @dataclass(frozen=True)
 class Method:
     """What the rest of the package needs to know about a method."""
@@ -22,6 +27,7 @@ class Method:
     # A method that needs data uses it for the layers that its samples do not reach.
     rounding: str = "search:quantize_with_range_search"
     driver: str | None = None  # "file:class" in calibration/drivers/, if the method needs data
+    codebooks: tuple[str, ...] = (*_UNIFORM_ONLY, *LEVEL_CODEBOOKS)
     has_input_scale: bool = False
     has_fractional_zero_points: bool = False
     compensates_errors: bool = False  # passes each input's rounding error on to the others, as GPTQ does
@@ -43,9 +49,11 @@ class Method:
 
 METHODS = {
     "rtn": Method("rtn:rtn"),
-    "hqq": Method("hqq:hqq", has_fractional_zero_points=True),
+    "hqq": Method("hqq:hqq", codebooks=_UNIFORM_ONLY, has_fractional_zero_points=True),
     "sinq": Method("sinq:sinq", has_input_scale=True, has_fractional_zero_points=True),
-    "awq": Method(driver="awq:AwqDriver", folds_scales=True, forward_passes=2.0, roundings=26.0),
+    "awq": Method(
+        driver="awq:AwqDriver", codebooks=_UNIFORM_ONLY, folds_scales=True, forward_passes=2.0, roundings=26.0
+    ),
     "gptq": Method(driver="gptq:GptqDriver", compensates_errors=True, forward_passes=4.5, roundings=9.0),
     "tuned": Method(
         driver="tuned:TunedDriver", compensates_errors=True, learns=True, forward_passes=4.5, roundings=9.0
@@ -53,6 +61,8 @@ METHODS = {
 }
 # What `method="auto"` stands for.
 DEFAULT_WITHOUT_DATA, DEFAULT_WITH_DATA, DEFAULT_WITH_SCALES = "sinq", "gptq", "awq"
+# Without data, for other codebooks than the uniform one. Their exports cannot hold an input scale.
+DEFAULT_FOR_LEVELS = "rtn"
 
 
 def method_traits(name: str) -> Method:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import Scheme, row_slabs
 from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
+from .levels import Importance, LevelRounding, fit_scales, formula_of, ladder_of
 from .search import search_range
 
 _DAMPING = 0.01
@@ -59,7 +61,7 @@ def _invert(lower: Tensor) -> None:
     _invert(last)
 
 
-def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = None) -> Rounding:
+def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = None) -> Rounding | LevelRounding:
     """Rounds one input at a time, and passes each one's error on to the inputs that are left.
 
     With X the layer's inputs now and X0 the dense model's, `drift` is `weight @ (X0 - X)' X`.
@@ -74,22 +76,55 @@ def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = 
     importance = upper.diagonal().pow(-2)[restore]
     importance /= importance.mean()
 
-    def fit(groups: Tensor, part: slice) -> Grid:
-        return search_range(groups, importance[part].view(groups.shape[1:]).expand_as(groups), scheme, False)
+    def weigh(groups: Tensor, part: slice) -> Tensor:
+        return importance[part].view(groups.shape[1:]).expand_as(groups)
 
-    grid = fit_grid(columns[restore].T, scheme, fit)
-    grid = Grid(storable_scale(grid.scale).float(), grid.zero)
-    scales, inverses, zeros = (values.T.contiguous() for values in (grid.scale, reciprocal(grid.scale), grid.zero))
+    make_rounder = _GridRounder if scheme.codebook == UNIFORM else _LevelRounder
+    rounder = make_rounder(columns[restore].T, scheme, weigh)
     groups = (order // scheme.group_size).tolist()
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(columns))
         errors = torch.empty_like(columns[start:end])
         for j in range(start, end):
-            scale, zero = scales[groups[j]], zeros[groups[j]]
-            unrounded = (columns[j] * inverses[groups[j]]).add_(zero)
-            rounded = unrounded.round().clamp_(0, scheme.max_code).sub_(zero).mul_(scale)
+            unrounded, rounded = rounder.round_column(columns[j], groups[j])
             errors[j - start] = error = (columns[j] - rounded).div_(upper[j, j])
             columns[j + 1 : end].addr_(upper[j, j + 1 : end], error, alpha=-1)
             columns[j] = unrounded
         columns[end:].addmm_(upper[start:end, end:].T, errors, alpha=-1)
-    return Rounding(columns[restore].T.contiguous(), grid, scheme)
+    return rounder.finish(columns[restore].T.contiguous())
+
+
+class _GridRounder:
+    """Fits uniform grids to a matrix, and then rounds one of its columns at a time."""
+
+    def __init__(self, weight: Tensor, scheme: Scheme, weigh: Importance) -> None:
+        grid = fit_grid(weight, scheme, lambda groups, part: search_range(groups, weigh(groups, part), scheme, False))
+        self.grid, self.scheme = Grid(storable_scale(grid.scale).float(), grid.zero), scheme
+        self.scales, self.zeros = self.grid.scale.T.contiguous(), grid.zero.T.contiguous()
+        self.inverses = reciprocal(self.scales)
+
+    def round_column(self, column: Tensor, group: int) -> tuple[Tensor, Tensor]:
+        """Returns the column's unrounded codes, and the values of its rounded ones."""
+        zero = self.zeros[group]
+        unrounded = (column * self.inverses[group]).add_(zero)
+        return unrounded, unrounded.round().clamp_(0, self.scheme.max_code).sub_(zero).mul_(self.scales[group])
+
+    def finish(self, unrounded: Tensor) -> Rounding:
+        return Rounding(unrounded, self.grid, self.scheme)
+
+
+class _LevelRounder:
+    """The same for a table of levels."""
+
+    def __init__(self, weight: Tensor, scheme: Scheme, weigh: Importance) -> None:
+        self.stored, self.scheme = fit_scales(weight, scheme, weigh), scheme
+        self.ladder = ladder_of(scheme.codebook, scheme.bits, weight.device)
+        self.scales = formula_of(scheme.codebook).scales(self.stored).T.contiguous()
+        self.inverses = reciprocal(self.scales)
+
+    def round_column(self, column: Tensor, group: int) -> tuple[Tensor, Tensor]:
+        unrounded = column * self.inverses[group]
+        return unrounded, self.ladder.round(unrounded).mul_(self.scales[group])
+
+    def finish(self, unrounded: Tensor) -> LevelRounding:
+        return LevelRounding(unrounded, self.stored, self.scheme)

@@ -81,10 +81,15 @@ def storable_scale(scale: Tensor) -> Tensor:
 def fit_grid(weight: Tensor, scheme: Scheme, fit: FitGroups, input_scale: Tensor | None = None) -> Grid:
     """Fits the grid of every group with `fit`. Both of its tensors are `[out, groups]`."""
     require_codebook(scheme.codebook, [UNIFORM], "Rounding to an evenly spaced grid")
-    shape = (weight.shape[0], -(-weight.shape[1] // scheme.group_size))
+    return fit_groups(weight, scheme.group_size, fit, input_scale)
+
+
+def fit_groups(weight: Tensor, group_size: int, fit: FitGroups, input_scale: Tensor | None = None) -> Grid:
+    """Runs `fit` on all the groups of `weight / input_scale`, a slab at a time, and joins its results."""
+    shape = (weight.shape[0], -(-weight.shape[1] // group_size))
     grid = Grid(*(weight.new_empty(shape, dtype=torch.float32) for _ in Grid._fields))
     for slab, values in float_slabs(weight, input_scale):
-        for groups, columns, which in _split_groups(values, scheme.group_size):
+        for groups, columns, which in _split_groups(values, group_size):
             for whole, part in zip(grid, fit(groups, columns), strict=True):
                 whole[slab, which] = part[..., 0]
     return grid

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..tensor.codebooks import require_codebook
 from ..tensor.packing import pack
 from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight, all_finite, in_groups, sum_groups
 from .grid import Grid, fit_grid, reciprocal, round_to_grid
+from .rewrite_levels import requantize_levels, rescale_levels
 from .search import search_range
 
 # In steps of the grid, as a root mean square. Rounding to nearest keeps 90% of a change of this size, and
@@ -20,9 +20,10 @@ _SMALL_CHANGE = 0.4
 
 def rescale_weight(weight: QuantWeight, factor: float) -> QuantWeight:
     """Returns `weight * factor`, with the same codes."""
-    require_codebook(weight.codebook, [UNIFORM], "Editing a weight")
     if weight.input_scale is not None:
         return replace(weight, input_scale=weight.input_scale * factor)
+    if weight.codebook != UNIFORM:
+        return rescale_levels(weight, factor)
     scale = weight.scale.float() * factor
     return replace(weight, scale=scale.half() if torch.equal(scale.half().float(), scale) else scale)
 
@@ -44,12 +45,13 @@ def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: b
     The old values lie on the grid, so a small change to them would be rounded away. `unbiased` keeps it on
     average, by rounding such groups at random, for a larger error in each value.
     """
-    require_codebook(weight.codebook, [UNIFORM], "Editing a weight")
     if not all_finite(values):
         raise ValueError("Cannot write NaN or infinite values to a quantized weight. It is unchanged.")
     if (order := weight.input_order) is not None:
         in_order = requantize(replace(weight, input_order=None), values[:, order], changed[:, order], unbiased)
         return replace(in_order, input_order=order)
+    if weight.codebook != UNIFORM:
+        return requantize_levels(weight, values, changed, unbiased)
     if weight.shares_scales:
         return _requantize_across_outputs(weight, values, changed, unbiased)
     scheme, input_scale = weight.scheme, weight.input_scale

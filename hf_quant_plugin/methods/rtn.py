@@ -1,11 +1,13 @@
-"""Round to nearest, over each group's whole range."""
+"""Round to nearest: over each group's whole range, or for a table of levels with the best of a few scales."""
 
 import torch
 from torch import Tensor
 
 from ..tensor.codebooks.uniform import symmetric_zero_point
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, reciprocal, round_to_grid, storable_zero
+from .levels import round_to_levels
 
 
 def full_range(groups: Tensor, scheme: Scheme, fractional: bool = False) -> Grid:
@@ -27,4 +29,6 @@ def full_range(groups: Tensor, scheme: Scheme, fractional: bool = False) -> Grid
 
 
 def rtn(weight: Tensor, scheme: Scheme) -> QuantWeight:
+    if scheme.codebook != UNIFORM:
+        return round_to_levels(weight, scheme)
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, lambda groups, _: full_range(groups, scheme)))

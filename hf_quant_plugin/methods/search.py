@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero, unrounded_codes
+from .levels import round_to_levels
 from .rtn import full_range
 
 # How many steps of the grid each try leaves outside it. The first is the whole range.
@@ -55,6 +57,8 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
 
 def quantize_with_range_search(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Rounds as well as can be done with neither data nor an input scale, for a layer that no sample reaches."""
+    if scheme.codebook != UNIFORM:
+        return round_to_levels(weight, scheme, lambda groups, _: outlier_importance(groups))
 
     def fit(groups: Tensor, _: slice) -> Grid:
         return search_range(groups, outlier_importance(groups), scheme, fractional=False)

@@ -7,8 +7,10 @@ spends precision where it matters.
 import torch
 from torch import Tensor
 
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight, Scheme
 from .grid import Grid, fit_grid, float_slabs, reciprocal, round_to_grid
+from .levels import round_to_levels
 from .search import outlier_importance, search_range
 
 _BALANCING_ROUNDS = 3
@@ -37,8 +39,13 @@ def sinq(weight: Tensor, scheme: Scheme) -> QuantWeight:
     input_scale = _column_sizes(weight)
     column_importance = input_scale.pow(-2)
 
+    def importance(groups: Tensor, columns: slice) -> Tensor:
+        return outlier_importance(groups).mul_(column_importance[columns].view(groups.shape[1:]))
+
+    if scheme.codebook != UNIFORM:
+        return round_to_levels(weight, scheme, importance, input_scale)
+
     def fit(groups: Tensor, columns: slice) -> Grid:
-        importance = outlier_importance(groups).mul_(column_importance[columns].view(groups.shape[1:]))
-        return search_range(groups, importance, scheme, fractional=True)
+        return search_range(groups, importance(groups, columns), scheme, fractional=True)
 
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit, input_scale), input_scale)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .codebooks import CODEBOOKS, require_codebook, uniform
 from .codebooks.interface import FLOATS, TensorSpec
 from .groups import in_groups, per_input, row_slabs, sum_groups  # noqa: F401
-from .packing import packed_words, unpack
+from .packing import pack, packed_words, unpack
 from .scheme import UNIFORM, Scheme
 
 EXTRA_TENSORS = tuple(dict.fromkeys(name for codebook in CODEBOOKS.values() for name in codebook.extra_tensors))
@@ -107,6 +107,29 @@ class QuantWeight:
             scale_rows = torch.arange(self.out_features, device=self.scale.device)[index] % len(self.scale)
         tensors = self.row_tensors().items()
         return self.with_tensors({name: tensor[index if name == "qweight" else scale_rows] for name, tensor in tensors})
+
+    def columns(self, start: int, stop: int) -> "QuantWeight":
+        """Returns the weight of some of the stored columns, without changing any value.
+
+        If `start` is inside a group, the result has smaller groups that repeat their scales.
+        """
+        weight = self.rows(slice(None))  # gives each row its own scales, if they are shared
+        size, groups = self.group_size, weight.scale.shape[1]
+        is_one_group = start // size == (stop - 1) // size
+        new_size = stop - start if is_one_group else min(math.gcd(size, start), stop - start)
+        old_groups = torch.arange(start, stop, new_size) // size
+        specs = CODEBOOKS[self.codebook].extra_tensors
+        tensors = {"qweight": pack(weight.codes()[:, start:stop].contiguous(), self.bits)}
+        for name, tensor in weight.row_tensors().items():
+            if name in tensors:
+                continue
+            old_columns = old_groups // (groups // tensor.shape[1])
+            if name in specs and specs[name].covers != "group":  # runs of groups stay as long as the cut allows
+                old_columns = old_columns[:: math.gcd(*old_columns.unique(return_counts=True)[1].tolist())]
+            tensors[name] = tensor[:, old_columns]
+        if self.input_scale is not None:
+            tensors["input_scale"] = self.input_scale[start:stop]
+        return replace(weight.with_tensors(tensors), in_features=stop - start, group_size=new_size)
 
     def per_input(self, values: Tensor) -> Tensor:
         """Repeats each group's value for its inputs: `[out, groups]` -> `[out, in]`."""

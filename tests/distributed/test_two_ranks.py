@@ -18,7 +18,6 @@ from hypothesis import strategies as st
 from support.models import KINDS, quantize
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_quant_plugin.integration.parallel import columns
 from hf_quant_plugin.methods.sinq import sinq
 from hf_quant_plugin.tensor.weight import Scheme
 
@@ -60,4 +59,4 @@ def test_any_run_of_a_weights_inputs_is_cut_out_exactly(data, bits, group_size, 
     weight = sinq(torch.randn(3, 70), Scheme(bits, group_size, symmetric))
     start = data.draw(st.integers(0, 69))
     stop = data.draw(st.integers(start + 1, 70))
-    assert torch.equal(columns(weight, start, stop).dequantize(), weight.dequantize()[:, start:stop])
+    assert torch.equal(weight.columns(start, stop).dequantize(), weight.dequantize()[:, start:stop])
