@@ -156,6 +156,7 @@ def app(traceback: bool) -> None:
 @option(
     "--bits", metavar="N[,N...]", multiple=True, callback=_parse_widths, help="1 to 8; a result for each. Default: 4."
 )
+@option("--codebook", metavar="NAME", help="What a code stands for: nf4, fp8, mxfp4 or nvfp4. Default: uniform.")
 @option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64.")
 @option("--symmetric", is_flag=True, default=None, help="Store no zero points.")
 @option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated.")

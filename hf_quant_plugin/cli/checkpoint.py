@@ -172,10 +172,11 @@ def _list_layers(
                 found = measured[key] = _measure(name, module, layout, described)
         except (TypeError, struct.error) as error:
             raise ValueError(f"The header of {name} is damaged ({error}). Copy or download it again.") from error
-        (outputs, inputs, rounding, stack_shape), size = found
-        if stack_shape:  # the layer that holds a stack of experts has a prefix on the stack's name
+        sizes, size = found
+        if sizes.stack_shape:  # the layer that holds a stack of experts has a prefix on the stack's name
             name = re.sub(r"packed_(?=[^.]*$)", "", name)
-        yield LayerReport(name, stack_shape or (outputs, inputs), size, rounding.bits, rounding.group_size)
+        shape, rounding = sizes.stack_shape or (sizes.outputs, sizes.inputs), sizes.rounding
+        yield LayerReport(name, shape, size, rounding.bits, rounding.group_size, codebook=sizes.codebook)
 
 
 def _dense_matrices(name: str, module: _Module) -> Iterator[LayerReport]:

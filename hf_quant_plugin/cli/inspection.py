@@ -12,7 +12,7 @@ from . import checkpoint, plots
 from .console import Output
 from .flags import PlotFlags
 
-_LAYER_FIELDS = ("name", "shape", "bytes", "bits", "group_size")
+_LAYER_FIELDS = ("name", "shape", "bytes", "bits", "group_size", "codebook")
 
 
 @contextmanager

@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     inputs: int
     rounding: Rounding  # its `group_size` is never -1
     stack_shape: tuple[int, ...] | None = None  # [experts, rows, inputs], if the layer is a stack of experts
+    codebook: str = "uniform"
 
     @property
     def groups(self) -> int:

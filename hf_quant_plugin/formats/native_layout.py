@@ -13,7 +13,7 @@ def _measure(layer: StoredLayer) -> Sizes:
     found = parse_descriptor(f"{layer.name}.weight", header.dtype, [int(value) for value in header.values])
     stack_shape = tuple(map(int, layer.require("layout", 1, ("int32",)).values[:3])) if "layout" in layer else None
     rounding = Rounding(found.bits, found.group_size, symmetric="zero_point" not in layer)
-    return Sizes(found.out_features, found.in_features, rounding, stack_shape)
+    return Sizes(found.out_features, found.in_features, rounding, stack_shape, found.codebook)
 
 
 FORMAT = Format(

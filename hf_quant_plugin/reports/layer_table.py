@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
+from ..tensor.scheme import UNIFORM
+
 BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is all digits
 _COLUMNS = ("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")
 _TEXT_COLUMNS = tuple(map(_COLUMNS.index, ("layer", "kernel", "notes")))
@@ -26,6 +28,7 @@ class LayerReport:
     reason: str | None = None
     tied_to: str | None = None
     fusion: str | None = None  # what it is fused into, or why it is not
+    codebook: str | None = None  # what its codes stand for
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +68,7 @@ class Report:
                     pattern if len(layers) > 1 else layer.name,
                     str(len(layers)),
                     "x".join(map(str, layer.shape)),
-                    str(layer.bits or "dense"),
+                    _format_bits(layer),
                     str(layer.group_size or ""),
                     f"{layer.bytes * len(layers) / 1e6:.1f}",
                     layer.kernel or "",
@@ -91,6 +94,13 @@ def _group_alike(layers: Sequence[LayerReport]) -> list[tuple[str, list[LayerRep
     positions = {name: position for position, name in enumerate(dict.fromkeys(key.name for key in groups))}
     ordered = sorted(groups, key=lambda key: (positions[key.name], key.bits or 0))
     return [(key.name, groups[key]) for key in ordered]
+
+
+def _format_bits(layer: LayerReport) -> str:
+    """Names the codebook too, unless it is the usual one."""
+    if layer.bits is None:
+        return "dense"
+    return str(layer.bits) if layer.codebook in (None, UNIFORM) else f"{layer.codebook} {layer.bits}"
 
 
 def _list_notes(layer: LayerReport) -> list[str]:

@@ -36,13 +36,14 @@ def report(model: nn.Module) -> Report:
             w = module.resident()
             device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)  # when it is offloaded
             kernel = kernel_name(w.qweight.device if device is None else device, w)
-            tensors = [tensor for tensor in w.tensors().values() if tensor is not None]
+            tensors = list(w.tensors().values())
             add(
                 stack_name(name) if isinstance(module, QuantExperts) else name,
                 module.layout[:3] if isinstance(module, QuantExperts) else (w.out_features, w.in_features),
                 tensors,
                 bits=w.bits,
                 group_size=w.group_size,
+                codebook=w.codebook,
                 kernel=kernel,
                 fusion=fused.get(module),
                 reason=reason_of.get(id(module)),

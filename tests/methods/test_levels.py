@@ -67,6 +67,21 @@ def test_gptq_lowers_the_error_of_the_outputs_and_tuning_starts_from_it(name):
     torch.testing.assert_close(learnable.dense(), rounding.packed().dequantize())
 
 
+@each_made
+def test_tuning_learns_codes_that_lower_the_error_of_the_outputs(name):
+    dense, x = torch.randn(16, 64), torch.randn(500, 8) @ torch.randn(8, 64)
+    learnable = make_learnable(gptq(dense, scheme_of(name), factorise(torch.eye(64))))
+    before, optimiser = learnable.packed(), torch.optim.Adam([learnable.codes], lr=0.01)
+    errors = []
+    for _ in range(60):
+        optimiser.zero_grad()
+        (x @ (learnable.dense() - dense).T).square().mean().backward()
+        optimiser.step()
+        learnable.keep_in_range()
+        errors.append(relative_error(x @ learnable.packed().dequantize().T, x @ dense.T))
+    assert min(errors) < 0.8 * relative_error(x @ before.dequantize().T, x @ dense.T)
+
+
 @each_codebook
 def test_an_edit_takes_the_nearest_level_and_leaves_the_rest(name):
     weight = codebook_weight(name, 16, 256, input_scale=True)
