@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..tensor.codebooks.uniform import symmetric_zero_point, zero_point_unit
 from ..tensor.weight import QuantWeight, Scheme, all_finite
 from .headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer
 from .interface import Layout
@@ -35,9 +36,9 @@ def _narrowest_float(values: Tensor) -> Tensor:
 
 
 def _narrowest_zero_points(zeros: Tensor, scheme: Scheme) -> Tensor | None:
-    if scheme.symmetric and (zeros == scheme.middle).all():
+    if scheme.symmetric and (zeros == symmetric_zero_point(scheme.bits)).all():
         return None
-    units = zeros.float() / scheme.zero_point_unit
+    units = zeros.float() / zero_point_unit(scheme.bits)
     fit_in_bytes = torch.equal(units, units.round().clamp_(0, 255))
     return units.to(torch.uint8).contiguous() if fit_in_bytes else _narrowest_float(zeros)
 
