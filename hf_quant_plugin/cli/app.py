@@ -1,27 +1,30 @@
 """The commands and their flags. Nothing here imports torch, so that `--help` and `inspect` answer at once."""
 
 import importlib
-import json
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from dataclasses import fields
-from functools import wraps
 from pathlib import Path
 
 import click
 from click import argument, option
 
+from ..formats import NATIVE, writable_formats
 from .console import Output, explain, say
 from .flags import LoadFlags, OutputFlags, PlotFlags
+from .options import (
+    PATH,
+    load_options,
+    output_options,
+    parse_json,
+    parse_widths,
+    plot_options,
+    prints_output,
+    run_time_options,
+)
 
-FORMATS = ("native", "compressed-tensors", "gptq", "awq", "hqq", "onnx")
-_PATH = click.Path(path_type=Path)
+_TEXT_HELP = "Text to measure on: a file or a data set. Default: Python's language reference."
 _COUNT = click.IntRange(min=1)
-
-_Command = Callable[..., object]
-_Decorator = Callable[[_Command], _Command]
+_FORMAT = click.Choice(writable_formats(), case_sensitive=False)
 
 
 class _App(click.Group):
@@ -49,94 +52,6 @@ def _initialize_package() -> None:
         importlib.reload(package)
 
 
-def _combine(*options: _Decorator) -> _Decorator:
-    """Returns one decorator that adds all of these options, in this order."""
-
-    def add_options(command: _Command) -> _Command:
-        for add_option in reversed(options):
-            command = add_option(command)
-        return command
-
-    return add_options
-
-
-def _gather(parameter: str, group: type) -> _Decorator:
-    """Has a command take the flags that are fields of the dataclass `group` as one argument."""
-
-    def decorate(command: _Command) -> _Command:
-        @wraps(command)
-        def run(**flags: object) -> object:
-            members = {field.name: flags.pop(field.name) for field in fields(group) if field.name in flags}
-            return command(**flags, **{parameter: group(**members)})
-
-        return run
-
-    return decorate
-
-
-def _prints_output(command: Callable[..., Output]) -> _Command:
-    """Adds `--json`, prints what the command returns, and sets the exit status."""
-
-    @option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-    @wraps(command)
-    def run(as_json: bool, **flags: object) -> None:
-        with redirect_stdout(sys.stderr):  # a model's own code may print
-            output = command(**flags)
-        click.echo(json.dumps(output.data, indent=2) if as_json else output.text)
-        if output.failed:
-            sys.exit(1)
-
-    return run
-
-
-def _parse_widths(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[int]:
-    """Reads `--bits 3,4 --bits 8` as [3, 4, 8]."""
-    width: click.ParamType = click.IntRange(1, 8)
-    return list(dict.fromkeys(width.convert(part, flag, context) for value in values for part in value.split(",")))
-
-
-def _parse_json(context: click.Context, flag: click.Parameter, value: str | None) -> object:
-    try:
-        return None if value is None else json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"""it is not JSON ({error}). Write '{{"down_proj": {{"bits": 8}}}}'.""") from error
-
-
-_load_options = _combine(
-    option("--revision", metavar="NAME", help="A branch, tag or commit of a model on the Hub."),
-    option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model."),
-    option(
-        "--dtype",
-        type=click.Choice(["auto", "float32", "float16", "bfloat16"]),
-        default="auto",
-        help="Of activations and dense weights. Default: the checkpoint's.",
-    ),
-    option("--device-map", metavar="MAP", help="Such as cpu, cuda:1 or auto. Default: the GPUs, or else the CPU."),
-    _gather("loading", LoadFlags),
-)
-_run_time_options = _combine(
-    option("--fuse/--no-fuse", default=None, help="Run fused layers where they are verified. Default: on."),
-    option(
-        "--int8-activations/--no-int8-activations",
-        default=None,
-        help="Let the CPU kernel round activations to int8. Default: on.",
-    ),
-)
-_output_options = _combine(
-    option("--push-to-hub", metavar="REPO", help="Upload the result to this repository."),
-    option("--private", is_flag=True, help="Make the repository private, if it is new."),
-    option("--base-model", metavar="REPO", help="For the card, where MODEL is a folder: its name on the Hub."),
-    option("--overwrite", is_flag=True, help="Replace an earlier, different result."),
-    _gather("output", OutputFlags),
-)
-_plot_options = _combine(
-    option("--plot", type=_PATH, metavar="FILE", help="Draw a picture: .png, .svg or .pdf."),
-    option("--overwrite", is_flag=True, help="Replace the picture if it exists."),
-    _gather("picture", PlotFlags),
-)
-_TEXT_HELP = "Text to measure on: a file or a data set. Default: Python's language reference."
-
-
 @click.group(cls=_App, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="hf_quant_plugin")
 @option("--traceback", is_flag=True, help="Show where an error came from.")
@@ -151,16 +66,16 @@ def app(traceback: bool) -> None:
 
 @app.command()
 @argument("models", metavar="MODEL...", nargs=-1, required=True)
-@argument("out", type=_PATH)
+@argument("out", type=PATH)
 @option("--method", metavar="NAME", help="rtn, hqq or sinq; with data awq, gptq or tuned. Default: the best that fits.")
 @option(
-    "--bits", metavar="N[,N...]", multiple=True, callback=_parse_widths, help="1 to 8; a result for each. Default: 4."
+    "--bits", metavar="N[,N...]", multiple=True, callback=parse_widths, help="1 to 8; a result for each. Default: 4."
 )
 @option("--codebook", metavar="NAME", help="What a code stands for: nf4, fp8, mxfp4 or nvfp4. Default: uniform.")
 @option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64.")
 @option("--symmetric", is_flag=True, default=None, help="Store no zero points.")
 @option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated.")
-@option("--overrides", metavar="JSON", callback=_parse_json, help="""By pattern, as in '{"down_proj": {"bits": 8}}'.""")
+@option("--overrides", metavar="JSON", callback=parse_json, help="""By pattern, as in '{"down_proj": {"bits": 8}}'.""")
 @option("--embedding-bits", type=int, help="Quantize the embeddings and the head too.")
 @option("--target-bits", type=float, help="Average stored bits for each weight; chooses bits layer by layer.")
 @option("--calibration", metavar="DATA", help="A file, a data set as NAME[:CONFIG[:SPLIT]], or self.")
@@ -169,12 +84,12 @@ def app(traceback: bool) -> None:
 @option("--tokenizer", metavar="NAME", help="A tokenizer to use and to copy. Default: the model's.")
 @option("--seed", type=int, help="For drawing samples and for tuning. Default: 0.")
 @option("--tuning-steps", type=int, help="For each block, with --method tuned. Default: 200.")
-@option("--work-dir", type=_PATH, help="Keep calibration's progress and AWQ results here, also once it is done.")
-@option("--awq-results", type=_PATH, help="Apply these saved AWQ search results.")
+@option("--work-dir", type=PATH, help="Keep calibration's progress and AWQ results here, also once it is done.")
+@option("--awq-results", type=PATH, help="Apply these saved AWQ search results.")
 @option("--scale-only", is_flag=True, default=None, help="Fold AWQ's scales, but leave the model dense.")
-@_run_time_options
-@option("--format", type=click.Choice(FORMATS, case_sensitive=False), default="native", help="Default: native.")
-@_load_options
+@run_time_options
+@option("--format", type=_FORMAT, default=NATIVE, help="Default: native.")
+@load_options
 @option("--eval-text", metavar="DATA", help=_TEXT_HELP)
 @option(
     "--eval-windows",
@@ -183,9 +98,9 @@ def app(traceback: bool) -> None:
     default=4,
     help="Of 512 tokens; 0 measures nothing. Default: 4.",
 )
-@_output_options
+@output_options
 @option("--dry-run", is_flag=True, help="Make the checks, print the size and time to expect, and write nothing.")
-@_prints_output
+@prints_output
 def quantize(
     models: tuple[str, ...],
     out: Path,
@@ -211,8 +126,8 @@ def quantize(
 
 @app.command()
 @argument("path")
-@_plot_options
-@_prints_output
+@plot_options
+@prints_output
 def inspect(path: str, picture: PlotFlags) -> Output:
     """Show a checkpoint's format, and each layer's bits and size.
 
@@ -229,10 +144,10 @@ def inspect(path: str, picture: PlotFlags) -> Output:
 @option("--text", metavar="DATA", help=_TEXT_HELP)
 @option("--windows", type=_COUNT, default=16, help="The most windows to score. Default: 16.")
 @option("--window-length", type=click.IntRange(min=2), default=512, help="Tokens in each. Default: 512.")
-@_run_time_options
-@_load_options
-@_plot_options
-@_prints_output
+@run_time_options
+@load_options
+@plot_options
+@prints_output
 def evaluate(
     models: tuple[str, ...],
     reference: str | None,
@@ -254,9 +169,9 @@ def evaluate(
 @option("--prompt-tokens", type=_COUNT, default=128, help="For prefill. Default: 128.")
 @option("--new-tokens", type=_COUNT, default=32, help="For decode, after a 4-token prompt. Default: 32.")
 @option("--repeats", type=_COUNT, default=3, help="The best of this many runs counts. Default: 3.")
-@_run_time_options
-@_load_options
-@_prints_output
+@run_time_options
+@load_options
+@prints_output
 def bench(models: tuple[str, ...], prompt_tokens: int, new_tokens: int, repeats: int, loading: LoadFlags) -> Output:
     """Measure tokens a second, for quantized or dense models."""
     _initialize_package()
@@ -267,11 +182,11 @@ def bench(models: tuple[str, ...], prompt_tokens: int, new_tokens: int, repeats:
 
 @app.command()
 @argument("model")
-@argument("out", type=_PATH)
-@option("--format", type=click.Choice(FORMATS, case_sensitive=False), required=True)
-@_load_options
-@_output_options
-@_prints_output
+@argument("out", type=PATH)
+@option("--format", type=_FORMAT, required=True)
+@load_options
+@output_options
+@prints_output
 def export(model: str, out: Path, format: str, loading: LoadFlags, output: OutputFlags) -> Output:
     """Write a quantized model in another format, without loss."""
     _initialize_package()
@@ -285,8 +200,8 @@ def export(model: str, out: Path, format: str, loading: LoadFlags, output: Outpu
 @option("--system", metavar="TEXT", help="A system prompt.")
 @option("--max-new-tokens", type=_COUNT, default=512, help="For each answer. Default: 512.")
 @option("--temperature", type=click.FloatRange(min=0), help="0 is greedy. Default: the model's own setting.")
-@_run_time_options
-@_load_options
+@run_time_options
+@load_options
 def chat(model: str, system: str | None, max_new_tokens: int, temperature: float | None, loading: LoadFlags) -> None:
     """Talk to a model. Each line is a turn, and Ctrl-D ends it."""
     _initialize_package()

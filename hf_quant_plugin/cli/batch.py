@@ -13,12 +13,15 @@ from ..exports import exporting
 from ..reports import card
 from . import data
 from .console import Output
+from .export_job import ExportJob
 from .flags import LoadFlags, OutputFlags
 from .hub import MAIN, Repository
-from .job import ExportJob, Job, QuantizeJob
+from .job import Job
+from .quantize_job import QuantizeJob
+from .runner import run_tasks
 from .source import Source
 from .staging import Stage
-from .tasks import Task, run_tasks
+from .task import Task
 
 _PATH_OPTIONS = ("calibration", "awq_results", "work_dir")
 

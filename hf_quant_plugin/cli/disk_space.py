@@ -8,7 +8,8 @@ from huggingface_hub import constants
 
 from .. import atomic
 from ..reports.layer_table import format_megabytes
-from .job import Job, QuantizeJob
+from .job import Job
+from .quantize_job import QuantizeJob
 from .source import Source
 
 _MARGIN = 1.05  # for headers, the tokenizer and another format's wider zero points

@@ -31,8 +31,8 @@ def inspect(path: str, picture: PlotFlags) -> Output:
     folder = _find_folder(path)
     format = checkpoint.stored_format(folder)
     stored = checkpoint.read(folder, format)
-    settings = checkpoint.settings(folder, format)
-    config = checkpoint.config(folder)
+    settings = checkpoint.read_options(folder, format)
+    config = checkpoint.read_config(folder)
     architecture = (config.get("architectures") or [config.get("model_type")])[0]
     record = read_record(folder)
     measured = record.evaluation if record else None

@@ -24,8 +24,7 @@ from ..integration.registration import remove_notice
 from ..reports import card, record
 from ..structure.roles import context_length
 from . import companions
-from .checkpoint import config as stored_config
-from .checkpoint import stored_format, weight_files
+from .checkpoint import read_config, stored_format, weight_files
 from .data import digest
 from .flags import LoadFlags
 
@@ -170,7 +169,7 @@ class Source:
     @property
     def _has_code_elsewhere(self) -> bool:
         """Whether its config names code in another repository, as `owner/name--module.Class`."""
-        return "--" in str(stored_config(self.folder).get("auto_map", ""))
+        return "--" in str(read_config(self.folder).get("auto_map", ""))
 
     @property
     def _code_revision(self) -> str | None:

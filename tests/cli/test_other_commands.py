@@ -14,8 +14,7 @@ from support.models import load, logits, quantize, relative_error, run_python
 from transformers import AutoTokenizer
 
 from hf_quant_plugin import QuantConfig, evaluate, report
-from hf_quant_plugin.cli import app, timing
-from hf_quant_plugin.exports import exporting
+from hf_quant_plugin.cli import timing
 
 TEXT = "A line of text, and then\nanother, which is longer than the first.\n" * 4
 
@@ -75,10 +74,6 @@ def test_inspect_names_what_is_wrong(quantized):
     assert "model.safetensors is missing or damaged" in refusal("inspect", copy)
     (copy / "config.json").write_text("[")
     assert "config.json is not a JSON object" in refusal("inspect", copy)
-
-
-def test_the_formats_are_those_that_export_has():
-    assert set(app.FORMATS) == {"native", *exporting.FORMATS}
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "hqq"])

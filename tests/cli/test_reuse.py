@@ -10,7 +10,7 @@ from support.commands import as_json, contents, refusal, run
 from support.faults import states_after_a_kill, visible_files
 from support.models import quantize
 
-from hf_quant_plugin.cli import job, tasks
+from hf_quant_plugin.cli import job, runner
 from hf_quant_plugin.reports.record import read_record
 
 SAVED = Path(__file__).parents[1] / "saved" / "command-1"
@@ -137,13 +137,13 @@ def test_a_saved_record_with_checksums_is_still_recognised(source):
 @pytest.mark.parametrize(("bits", "expected"), [(2, "failed"), (4, "skipped")])
 def test_a_run_that_ends_between_anothers_checks_and_its_lock_keeps_its_result(monkeypatch, bits, expected):
     run("quantize", "source", "first", *QUICK)
-    finish = tasks._finish
+    finish = runner._finish
 
     def finish_second(*arguments):
         shutil.copytree("first", "out")
         finish(*arguments)
 
-    monkeypatch.setattr(tasks, "_finish", finish_second)
+    monkeypatch.setattr(runner, "_finish", finish_second)
     (found,) = as_json(*COMMAND, "--bits", bits, status=int(expected == "failed"))
     assert found["status"] == expected and contents(Path("out")) == contents(Path("first"))
 

@@ -1,48 +1,21 @@
 """Runs a batch: checks every task, and then makes and uploads each result. A failure stops only its own task."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from .. import atomic
-from ..reports.layer_table import format_megabytes
 from ..reports.record import Record
 from . import checkpoint
 from .console import Output, explain, say
 from .disk_space import DiskBudget
 from .hub import Repository
-from .job import Job, QuantizeJob
+from .quantize_job import QuantizeJob
 from .reuse import Place, find_reusable
 from .staging import Stage
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """What a dry run expects of a result."""
-
-    bytes: int
-    original_bytes: int
-    seconds: float
-
-
-@dataclass
-class Task:
-    """One result, and how far it has got."""
-
-    model: str
-    folder: Path
-    branch: str
-    make_job: Callable[[Stage], Job]  # this may fetch the model's config, so it can fail
-    job: Job = field(init=False, repr=False)
-    status: Literal["skipped", "planned", "done", "failed"] = "skipped"
-    record: Record | None = None  # set once the result exists
-    url: str | None = None  # set once the result is on the Hub
-    forecast: Forecast | None = None
-    error: str | None = None
+from .task import Forecast, Task, summarize
 
 
 def run_tasks(
@@ -68,11 +41,7 @@ def run_tasks(
             else:
                 _finish(task, hub, overwrite)
         gc.collect()
-    return Output(
-        data=[_format_json(task) for task in tasks],
-        text="\n".join(map(_format_line, tasks)),
-        failed=any(task.status == "failed" for task in tasks),
-    )
+    return summarize(tasks)
 
 
 @contextmanager
@@ -93,7 +62,7 @@ def _open(task: Task, dry_run: bool) -> None:
     task.job = task.make_job(stage)
     if task.job.source.folder.resolve().is_relative_to(stage.target):
         raise ValueError(f"{task.folder} holds the model that is to be read. Name another folder.")
-    checkpoint.config(task.job.source.folder)  # refuses a folder that holds no model
+    checkpoint.read_config(task.job.source.folder)  # refuses a folder that holds no model
 
 
 def _prepare(task: Task, inputs: Sequence[Path], hub: Repository | None, overwrite: bool, budget: DiskBudget) -> None:
@@ -144,38 +113,3 @@ def _finish(task: Task, hub: Repository | None, overwrite: bool) -> None:
             hub.upload(job.stage.target, task.branch, task.record, check)
             task.url = hub.url(task.branch)
             task.status = "done"
-
-
-def _format_json(task: Task) -> dict[str, object]:
-    facts: dict[str, object] = {"model": task.model, "folder": str(task.folder), "status": task.status}
-    if task.error is not None:
-        facts["error"] = task.error
-    if task.forecast:
-        facts |= asdict(task.forecast)
-    if task.record:
-        recorded = asdict(task.record)
-        facts |= {key: recorded[key] for key in ("bytes", "original_bytes", "bits_per_weight", "evaluation")}
-    if task.url:
-        facts["url"] = task.url
-    return facts
-
-
-def _format_line(task: Task) -> str:
-    parts = ["skipped, as it is finished" if task.status == "skipped" else task.status]
-    if sizes := task.record or task.forecast:
-        parts.append(" -> ".join(format_megabytes(size) for size in (sizes.original_bytes, sizes.bytes) if size))
-    if task.forecast:
-        parts.append(f"roughly {_format_duration(task.forecast.seconds)} here, beside any download or upload")
-    if task.record and task.record.evaluation:
-        parts.append(str(task.record.evaluation))
-    if task.url:
-        parts.append(task.url)
-    return f"{task.folder}: {'; '.join(parts)}"
-
-
-def _format_duration(seconds: float) -> str:
-    if seconds > 90 * 60:
-        return f"{seconds / 3600:.0f} h"
-    if seconds > 90:
-        return f"{seconds / 60:.0f} min"
-    return f"{max(1, seconds):.0f} s"
