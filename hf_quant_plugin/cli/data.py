@@ -1,81 +1,98 @@
-"""Turns the value of `--calibration` or `--text` into data: a file, or a data set as `NAME[:CONFIG[:SPLIT]]`."""
+"""Resolves the value of `--calibration`, `--eval-text` or `--text`: a path, or a data set as `NAME[:CONFIG[:SPLIT]]`.
+
+What the records hold is left to the package's one reader, so a flag means what the same argument does in Python.
+"""
 
 import hashlib
 import json
+import os
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from ..data.files import read_records
-from ..data.samples import STREAM_FACTOR, text_column
+from ..data import files
+from ..data.paths import list_data_files
+from ..data.reader import read_data
+from ..data.samples import STREAM_FACTOR
+from ..data.sequence import MAX_RECORDS
 
-_TEXT_RECORDS = 5_000
-_FILE_NAME = re.compile(r"^[./~\\]|^\w:[\\/]|/.*/|\.(txt|jsonl?|[ct]sv|parquet|md|gz)$", re.IGNORECASE)
+# What cannot be the name of a data set on the Hub: a rooted path, or one with several slashes.
+_PATH_ONLY = re.compile(r"^[./~\\]|/.*/")
+_DRIVE = re.compile(r"\w:[\\/]")
+_DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
 class Data:
-    value: Any  # for the Python API
-    label: str  # for the card: never a path on this machine
-    digest: str | None = None
+    value: object  # what the Python API is given
+    label: str  # for the card, so never a path on this machine
+    digest: str | None = None  # of the contents
 
 
 def calibration(given: str, samples: int) -> Data:
+    """Resolves `--calibration`, for a run that wants `samples` samples."""
     if given == "self":
         return Data(given, given)
-    if (path := Path(given).expanduser()).is_file():
-        read_records(path)  # so that a fault shows before the model is downloaded
-        return file(path)
-    rows = _rows(given, "train", STREAM_FACTOR * samples)
-    return Data(rows, _label(given), digest(rows))
+    return _resolve(given, "train", STREAM_FACTOR * samples)
 
 
 def text(given: str | None) -> Data:
-    if given is None:  # the one long English text that is on every machine
-        from pydoc_data.topics import topics
+    """Resolves the text to measure on. The default is the one long English text that is on every machine."""
+    if given is not None:
+        return _resolve(given, "test", MAX_RECORDS)
+    from pydoc_data.topics import topics
 
-        label = "the Python {}.{} language reference".format(*sys.version_info)
-        return Data("\n".join(topics.values()), label)
-    if (path := Path(given).expanduser()).is_file():
-        if path.suffix.lower() not in (".jsonl", ".csv", ".parquet"):
-            return file(path)
-        rows = list(read_records(path)[:_TEXT_RECORDS])
-    else:
-        rows = _rows(given, "test", _TEXT_RECORDS)
-    joined = "\n\n".join(filter(None, (_text_of(row, given) for row in rows)))
-    return Data(joined, _label(given), digest(joined))
+    return Data("\n".join(topics.values()), "the Python {}.{} language reference".format(*sys.version_info))
 
 
 def file(path: Path) -> Data:
+    """Describes a file that is not read as data, such as AWQ results."""
+    return Data(path, path.name, _digest_files([path]))
+
+
+def digest(value: object) -> str:
+    """Returns a short hash of a value that is mostly JSON. Anything else in it counts by its type alone."""
+    encoded = json.dumps(value, default=lambda each: type(each).__name__).encode()
+    return hashlib.sha256(encoded).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _resolve(given: str, split: str, stream_limit: int) -> Data:
+    path = Path(os.path.expanduser(given))
+    if os.path.isfile(path) or (given and os.path.isdir(path) and not _needs_datasets(path, split)):
+        records = read_data(path, given, split, stream_limit)  # so that a fault shows before the model is downloaded
+        return Data(path, Path(os.path.abspath(path)).name, _digest_files(records.paths))
+    rows = _stream_rows(given, split, stream_limit)
+    is_local = os.path.exists(os.path.expanduser(given.partition(":")[0]))
+    return Data(rows, Path(given).name if is_local else given, digest(rows))
+
+
+def _needs_datasets(folder: Path, split: str) -> bool:
+    """Whether a folder is a data set that only `datasets` reads: by its card, in Arrow files, or as a stream."""
+    card = folder / "README.md"
+    if card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE):
+        return True
+    if any(folder.rglob("*.arrow")):
+        return True
+    return sum(each.stat().st_size for each in list_data_files(folder, split)) > files.MAX_BYTES
+
+
+def _digest_files(paths: Iterable[Path]) -> str:
     total = hashlib.sha256()
-    with open(path, "rb") as opened:
-        while chunk := opened.read(1 << 20):
-            total.update(chunk)
-    return Data(path, path.name, total.hexdigest()[:16])
+    for path in paths:
+        with open(path, "rb") as opened:
+            while chunk := opened.read(1 << 20):
+                total.update(chunk)
+    return total.hexdigest()[:_DIGEST_LENGTH]
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=lambda each: type(each).__name__).encode()).hexdigest()[:16]
-
-
-def _label(given: str) -> str:
-    return Path(given).name if Path(given.partition(":")[0]).expanduser().exists() else given
-
-
-def _text_of(row: Any, given: str) -> str | None:
-    value = text_column(row, given) if isinstance(row, dict) else row
-    if value is not None and not isinstance(value, str):
-        raise ValueError(f"{given} holds {value!r:.60}. Measuring needs plain text, in a column called 'text'.")
-    return value
-
-
-def _rows(given: str, usual_split: str, count: int) -> list[Any]:
-    """The first rows. They are streamed, as a data set may be far larger than the disk."""
+def _stream_rows(given: str, usual_split: str, count: int) -> list[object]:
+    """Returns the first rows of a data set. They are streamed, as it may be far larger than the disk."""
     name, config, split = [*given.split(":", 2), "", ""][:3]
-    if _FILE_NAME.search(name) and not Path(name).is_dir():
+    is_path = _PATH_ONLY.search(name) or _DRIVE.match(given) or name.lower().endswith(files.KNOWN_SUFFIXES)
+    if not name or (is_path and not os.path.isdir(os.path.expanduser(name))):
         raise FileNotFoundError(f"There is no file {given}.")
     try:
         from datasets import load_dataset
@@ -84,7 +101,7 @@ def _rows(given: str, usual_split: str, count: int) -> list[Any]:
             f"There is no file {given}, and reading it as a data set needs datasets: pip install datasets"
         ) from error
     try:
-        splits = load_dataset(name, config or None, streaming=True)
+        splits = load_dataset(os.path.expanduser(name), config or None, streaming=True)
     except (OSError, ValueError) as error:
         raise ValueError(f"{given} is not a file, or a data set as NAME[:CONFIG[:SPLIT]]. {error}") from error
     split = split or (next(iter(splits)) if len(splits) == 1 else usual_split)

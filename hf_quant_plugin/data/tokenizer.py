@@ -1,11 +1,12 @@
 """Finds the tokenizer that goes with a model."""
 
 import os
-from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
-def load_tokenizer(given: Any, model: Any, **hub_options: Any) -> Any:
-    """`given` is a tokenizer, a processor, the name of one, or None for the one stored with `model`."""
+def load_tokenizer(given: object, model: PreTrainedModel, **hub_options: object) -> PreTrainedTokenizerBase:
+    """Returns a tokenizer. `given` is one, a processor, the name of either, or None for the one stored with `model`."""
     if given is not None and not isinstance(given, str | os.PathLike):
         return getattr(given, "tokenizer", given)
     from transformers import AutoTokenizer  # slow to import

@@ -2,24 +2,26 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..data.sequence import read_sequence
 from ..data.tokenizer import load_tokenizer
 from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
 from ..structure.vocabulary import vocabulary_size
 
-MAX_TEXT_BYTES = 100_000_000
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
 _CHUNK = 128
+# Rows of a half-precision weight that are converted to fp32 at once.
 _SLAB_ROWS = 4096
 
 
@@ -33,11 +35,11 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
-    reference: Any,
-    text: str | os.PathLike[str] | Sequence[int] | Tensor,
+    model: PreTrainedModel,
+    reference: PreTrainedModel,
+    text: str | os.PathLike[str] | Iterable[object] | Tensor,
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | str | None = None,
     windows: int = 16,
     window_length: int = 512,
 ) -> Evaluation:
@@ -46,7 +48,7 @@ def evaluate(
     Args:
         model: Usually the quantized model.
         reference: Usually the dense one.
-        text: The text, the path of a UTF-8 file, or token ids.
+        text: The text, the path of a data file or folder, records such as a Dataset's, or token ids.
         tokenizer: Defaults to the one stored with `reference`.
         windows: The most windows to score. A short text gets as many as fit.
         window_length: Tokens in each, up to the model's context.
@@ -63,30 +65,62 @@ def evaluate(
     stride = (len(ids) - length) // count
 
     with torch.no_grad(), _in_eval_mode(model, reference), _HalfProductsInFloat():
-        totals = sum(_score(model, reference, ids[i * stride :][:length]) for i in range(count))
+        totals = sum(_score_window(model, reference, ids[i * stride :][:length]) for i in range(count))
     kl, agreeing, loss, reference_loss = torch.as_tensor(totals).tolist()
     tokens, predicted = count * length, count * (length - 1)
     return Evaluation(
-        kl / tokens, math.exp(loss / predicted), math.exp(reference_loss / predicted), agreeing / tokens, tokens
+        kl=kl / tokens,
+        perplexity=_perplexity(loss / predicted),
+        reference_perplexity=_perplexity(reference_loss / predicted),
+        top1_agreement=agreeing / tokens,
+        tokens=tokens,
     )
 
 
+def _perplexity(mean_loss: float) -> float:
+    try:
+        return math.exp(mean_loss)
+    except OverflowError:  # a ruined model
+        return math.inf
+
+
+def token_ids(text: object, tokenizer: object, reference: PreTrainedModel) -> Tensor:
+    """Returns the ids that `evaluate` scores for `text`. `reference` needs no weights."""
+    return read_sequence(text, cache(lambda: load_tokenizer(tokenizer, reference)), vocabulary_size(reference))
+
+
 @torch.no_grad()
-def error_by_block(model: Any, reference: Any, window: Tensor) -> list[float]:
-    """The relative error of the hidden state after each block, as a mean over tokens. Weights cannot be
-    compared instead, as AWQ moves scales from layer to layer."""
+def error_by_block(model: PreTrainedModel, reference: PreTrainedModel, window: Tensor) -> list[float]:
+    """Returns the relative error of the hidden state after each block, as a mean over tokens.
+
+    Weights cannot be compared instead, as AWQ moves scales from layer to layer.
+    """
     with _in_eval_mode(model, reference), _HalfProductsInFloat():
-        outputs = [m(input_ids=window[None].to(m.device), output_hidden_states=True) for m in (model, reference)]
-    ours, theirs = ([x.float().cpu() for x in getattr(each, "hidden_states", None) or ()][1:] for each in outputs)
+        ours, theirs = _block_outputs(model, window), _block_outputs(reference, window)
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return []
     return [((x - y).norm(dim=-1) / y.norm(dim=-1)).nanmean().item() for x, y in zip(ours, theirs, strict=True)]
 
 
-class _HalfProductsInFloat(TorchFunctionMode):
-    """Most CPUs multiply fp16 and bf16 matrices many times slower than fp32 ones, and add up in fp32 anyway."""
+def _block_outputs(model: PreTrainedModel, window: Tensor) -> list[Tensor]:
+    output = model(input_ids=window[None].to(model.device), output_hidden_states=True)
+    states = getattr(output, "hidden_states", None) or ()
+    return [state.float().cpu() for state in states[1:]]  # the first is the embeddings' output
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+
+class _HalfProductsInFloat(TorchFunctionMode):
+    """Runs a CPU's fp16 and bf16 linear layers in fp32.
+
+    Most CPUs multiply those types many times slower, and add up in fp32 anyway.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Tensor],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> Tensor:
         if function is nn.functional.linear and not kwargs and type(args[1]) is nn.Parameter:
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             if weight.is_cpu and weight.dim() == 2 and x.dtype == weight.dtype and weight.itemsize == 2:
@@ -95,42 +129,9 @@ class _HalfProductsInFloat(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def token_ids(text: Any, tokenizer: Any, reference: Any) -> Tensor:
-    if isinstance(text, os.PathLike) or (isinstance(text, str) and os.path.isfile(text)):
-        _check_size(os.path.getsize(text))
-        try:
-            text = Path(text).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{text} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    elif isinstance(text, str) and text.lower().endswith(".txt") and len(text.split()) == 1:
-        raise FileNotFoundError(f"text is {text!r}, which looks like a path, but there is no such file.")
-    if isinstance(text, str):
-        _check_size(len(text))
-        text = load_tokenizer(tokenizer, reference)(text, verbose=False)["input_ids"]
-    if not isinstance(text, Tensor) and not all(isinstance(token, int) for token in text):
-        raise TypeError("text must be one string, a path, or one sequence of token ids. Join several texts first.")
-    ids = torch.as_tensor(text).squeeze(0)
-    if ids.dim() != 1 or len(ids) < 2 or ids.is_floating_point():
-        raise ValueError(
-            f"text must give one sequence of at least 2 token ids; it gives {ids.dtype} {list(ids.shape)}."
-        )
-    vocabulary = vocabulary_size(reference)
-    if ids.min() < 0 or ids.max() >= vocabulary:
-        raise ValueError(
-            f"text has token ids outside the vocabulary of {vocabulary:,}. Is the tokenizer the right one?"
-        )
-    return ids.long()
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_TEXT_BYTES:
-        raise ValueError(
-            f"text is {size / 1e6:,.0f} MB; the limit is {MAX_TEXT_BYTES / 1e6:,.0f} MB. Pass a part of it."
-        )
-
-
 @contextmanager
 def _in_eval_mode(*models: nn.Module) -> Iterator[None]:
+    """Switches the models to eval mode, and afterwards gives each module the mode that it had."""
     modes = [(module, module.training) for model in models for module in model.modules()]
     for model in models:
         model.eval()
@@ -141,19 +142,25 @@ def _in_eval_mode(*models: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _score(model: Any, reference: Any, window: Tensor) -> Tensor:
-    """Sums over one window: KL, agreements, and the two models' losses."""
-    logits, expected = (getattr(m(input_ids=window[None].to(m.device)), "logits", None) for m in (model, reference))
-    if logits is None or expected is None or logits.shape != expected.shape or logits.shape[:2] != (1, len(window)):
+def _predict(model: PreTrainedModel, window: Tensor, name: str) -> Tensor:
+    """Returns `[tokens, vocabulary]` logits. `name` says which of the two models it is."""
+    logits = getattr(model(input_ids=window[None].to(model.device)), "logits", None)
+    if logits is None or logits.shape[:-1] != (1, len(window)):
         raise ValueError("evaluate needs two causal language models with the same vocabulary.")
-    for name, values in (("reference", expected), ("model", logits)):
-        if not has_finite_logits(values):
-            raise not_finite_error(f"The {name}'s output")
+    if not has_finite_logits(logits):
+        raise not_finite_error(f"The {name}'s output")
+    return logits[0]
+
+
+def _score_window(model: PreTrainedModel, reference: PreTrainedModel, window: Tensor) -> Tensor:
+    """Returns four sums over one window: the KL, the agreements, the model's loss and the reference's."""
+    logits, expected = _predict(model, window, "model"), _predict(reference, window, "reference")
+    if logits.shape != expected.shape:
+        raise ValueError("evaluate needs two causal language models with the same vocabulary.")
     totals = torch.zeros(4, dtype=torch.float64)
     for start in range(0, len(window), _CHUNK):
-        ours, theirs = (
-            x[0, start : start + _CHUNK].to(logits.device).float().log_softmax(-1) for x in (logits, expected)
-        )
+        ours = logits[start : start + _CHUNK].float().log_softmax(-1)
+        theirs = expected[start : start + _CHUNK].to(logits.device).float().log_softmax(-1)
         following = window[start + 1 : start + 1 + _CHUNK, None].to(logits.device)
         kl = torch.where(theirs == -math.inf, 0.0, theirs.exp() * (theirs - ours)).sum()
         agreeing = (ours.argmax(-1) == theirs.argmax(-1)).sum()

@@ -149,3 +149,39 @@ def test_a_model_with_no_tokens_calibrates_on_its_own_inputs(tmp_path):
     model = transformers.ViTModel.from_pretrained(tmp_path, add_pooling_layer=False, quantization_config=config)
     assert [layer.reason for layer in report(model).layers if layer.bits] == [None] * 12
     torch.testing.assert_close(model(images)[0], dense.eval()(images)[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": "a_0", "conversations": [{"from": "human", "value": "one,"}, {"from": "gpt", "value": "two"}]},
+        {"instruction": "one,", "input": "", "output": "two"},
+    ],
+    ids=["sharegpt", "alpaca"],
+)
+def test_chats_in_other_forms_go_through_the_template_and_are_announced(read, tmp_path, caplog, record):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(record)}\n" * 3)
+    assert read(tmp_path / "a.jsonl", count=2) == [[7, 3, 8, 4]] * 2
+    column = "column 'conversations'" if "id" in record else "columns 'instruction', 'output'"
+    assert f"2 of 3 records in {tmp_path / 'a.jsonl'}, from the {column}. The first starts: 'one," in caplog.text
+
+
+def test_without_a_template_instructions_are_plain_text_and_chats_are_refused(read, tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", None)
+    assert read([{"instruction": "one,", "input": "two", "output": "three"}]) == ROWS[:1]
+    with pytest.raises(ValueError, match="no chat template"):
+        read([CHAT])
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(ValueError, match=r"sample 0 has the roles .* Roles must alternate"):
+        read([CHAT])
+
+
+def test_a_pair_gets_its_token_types(tiny, tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "model_input_names", ["input_ids", "token_type_ids", "attention_mask"])
+    (sample,) = read_samples([("one, two", "three")], load(tiny("bert")), lambda: tokenizer, 8, 16, 0)
+    assert sample["input_ids"].tolist() == [[3, 4, 5]] and sample["token_type_ids"].tolist() == [[0, 0, 1]]
+
+
+def test_a_csv_file_with_text_and_ids_gives_its_text(read, tmp_path):
+    (tmp_path / "a.csv").write_text('text,input_ids,attention_mask\ntwo three,"[9, 9]","[1, 1]"\n')
+    assert read(tmp_path / "a.csv") == [[4, 5]]

@@ -1,3 +1,7 @@
+import csv
+import json
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.models import load, quantize
@@ -73,3 +77,48 @@ def test_bad_text_is_named(models, text, message):
 def test_another_vocabulary_is_refused(models, tiny):
     with pytest.raises(ValueError, match="same vocabulary"):
         evaluate(load(tiny(vocab_size=200)), models[1], [1, 2, 3])
+
+
+def test_the_same_sentences_give_one_result_in_every_format(models, tmp_path, monkeypatch, caplog):
+    sentences = ['She said "yes", twice.', "Then the caf\u00e9 closed."]
+    rows = [{"id": f"a_{i}", "text": text} for i, text in enumerate(sentences)]
+    (tmp_path / "a.md").write_text("\n\n".join(sentences), "utf-8")
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for name, separator in (("a.csv", ","), ("a.tsv", "\t")):
+        with open(tmp_path / name, "w", encoding="utf-8", newline="") as file:
+            csv.writer(file, delimiter=separator).writerows([rows[0], *(row.values() for row in rows)])
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    expected = evaluate(*models, "\n\n".join(sentences), tokenizer=by_character)
+    for data in ("~/a.md", "~/a.json", "~/set/a.jsonl", "~/set", "~/a.csv", "~/a.tsv", rows):
+        assert evaluate(*models, data, tokenizer=by_character) == expected
+    assert "a.tsv, from the column 'text'. The first starts: 'She said" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["held_out.jsonl", "~/absent.md", "data/held out.csv", "heldout"])
+def test_a_mistyped_path_is_never_scored(models, text):
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        evaluate(*models, text, tokenizer=by_character)
+
+
+def test_chats_are_scored_as_their_template_renders_them(models):
+    def render(turns, **_):
+        return by_character("".join(f"<{turn['role']}>{turn['content']}" for turn in turns))
+
+    tokenizer = SimpleNamespace(chat_template="any", apply_chat_template=render)
+    rows = [{"id": "a_0", "conversations": [{"from": "human", "value": text}]} for text in ("Hello", "Bye")]
+    expected = evaluate(*models, by_character("<user>Hello<user>Bye")["input_ids"])
+    assert evaluate(*models, rows, tokenizer=tokenizer) == expected
+
+
+def test_padding_is_not_scored(models, tmp_path):
+    (path := tmp_path / "ids.csv").write_text('input_ids,attention_mask\n"[5, 6, 7, 0]","[1, 1, 1, 0]"\n')
+    padded = {"input_ids": torch.tensor([[0, 5, 6, 7]]), "attention_mask": torch.tensor([[0, 1, 1, 1]])}
+    assert evaluate(*models, path) == evaluate(*models, padded) == evaluate(*models, [5, 6, 7])
+
+
+def test_a_text_that_looks_like_a_path_can_be_passed_as_a_record(models):
+    expected = evaluate(*models, by_character("a.txt")["input_ids"])
+    assert evaluate(*models, [{"text": "a.txt"}], tokenizer=by_character) == expected
