@@ -122,6 +122,19 @@ def test_a_nan_reaches_the_output_and_a_row_that_sees_nothing_is_zero():
     assert not fused.attend(key[:, :, :1], key, key, torch.zeros(1, 1, 1, 5, dtype=torch.bool), 1.0, 0.0, False).any()
 
 
+def test_a_row_that_sees_nothing_is_nan_on_request():
+    key, mask = torch.randn(1, 1, 5, 8), torch.full((1, 1, 1, 5), -torch.inf)
+    assert fused.attend(key[:, :, :1], key, key, mask, 1.0, 0.0, False, if_no_key=torch.nan).isnan().all()
+
+
+@pytest.mark.parametrize(("position", "is_read"), [(0, True), (3, True), (4, True), (5, False)])
+def test_hidden_keys_are_read_up_to_the_unwritten_end_of_a_static_cache(position, is_read):
+    query, (key, value) = torch.randn(1, 1, 1, 8), torch.randn(2, 1, 1, 7, 8)
+    key[:, :, 4:], value[:, :, position] = 0, torch.nan
+    mask = torch.tensor([False, True, True, False, False, False, False]).view(1, 1, 1, 7)
+    assert fused.attend(query, key, value, mask, 1.0, 0.0, False).isnan().all() == is_read
+
+
 @given(ISAS, DTYPES, st.integers(0, 3), st.integers(1, 50), st.integers(1, 90), st.booleans())
 def test_a_dense_product_matches_torch(isa, dtype, rows, out_features, in_features, has_bias):
     cpu.isa = isa

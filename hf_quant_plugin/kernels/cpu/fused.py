@@ -79,15 +79,24 @@ def heads(x: Tensor, spec: Heads, cos: Any, sin: Any, key: Tensor, value: Tensor
     return query
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, cap: float, is_causal: bool) -> Tensor:
-    """fp32 `[batch, tokens, heads * width]`."""
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    cap: float,
+    is_causal: bool,
+    if_no_key: float = 0.0,
+) -> Tensor:
+    """Returns fp32 `[batch, tokens, heads * width]`. A query that sees no key gets `if_no_key`, which is 0 or NaN."""
     batch, count, tokens, width = query.shape
     y = query.new_empty((batch, tokens, count * width))
     masking = (
         _NO_MASK if mask is None else (mask.contiguous(), mask.dtype == torch.bool, *mask.shape[:2], mask.shape[3])
     )
     tensors, sizes = (query, key.contiguous(), value.contiguous(), y), (batch, count, tokens, width, *key.shape[1:3])
-    cpu._C.attend(cpu.isa, torch.get_num_threads(), *tensors, *sizes, scale, cap, is_causal, *masking)
+    cpu._C.attend(cpu.isa, torch.get_num_threads(), *tensors, *sizes, scale, cap, is_causal, *masking, if_no_key)
     return y
 
 

@@ -206,6 +206,21 @@ typedef struct {
 /* A mask this low leaves nothing of the score that it is added to. */
 #define HIDDEN (-1e30f)
 
+/* Returns how many keys a query must read. A hidden key is read too, as torch would pass on a NaN in it or its value.
+ * But a key of zeros after the last visible one starts the unwritten end of a static cache, and stands for all of it. */
+static int64_t count_written_keys(const attention *a, const float *mask, int64_t keys_at, float *key) {
+    const hq_attend_job *job = a->job;
+    int64_t count = job->keys;
+    while (count && mask[count - 1] <= HIDDEN) count--;
+    if (!count) return job->keys;
+    for (int is_written = 1; is_written && count < job->keys; count++) {
+        a->isa->vector.read(job->key, keys_at + count * job->width, job->width, key);
+        is_written = 0;
+        for (int64_t i = 0; i < job->width; i++) is_written |= key[i] != 0.0f;
+    }
+    return count;
+}
+
 static void attend_head(const void *context, int64_t task) {
     const attention *a = context;
     const hq_attend_job *job = a->job;
@@ -214,33 +229,32 @@ static void attend_head(const void *context, int64_t task) {
     float *scores = a->scratch + 2 * task * job->keys, *mask = scores + job->keys;
     for (int64_t token = 0; token < job->tokens; token++) {
         float *y = job->y + ((sample * job->tokens + token) * job->heads + head) * width;
-        int64_t begin = 0, end = job->is_causal ? hq_min(token + 1, job->keys) : job->keys;
+        int64_t count = job->keys;
         if (job->mask.data) {
             const int64_t plane = sample % job->mask_batch * job->mask_heads + head % job->mask_heads;
             const int64_t at = (plane * job->tokens + token) * job->mask_keys;
             if (job->mask_is_bool)
-                for (int64_t i = 0; i < end; i++) mask[i] = ((const uint8_t *)job->mask.data)[at + i] ? 0.0f : -INFINITY;
+                for (int64_t i = 0; i < count; i++) mask[i] = ((const uint8_t *)job->mask.data)[at + i] ? 0.0f : -INFINITY;
             else
-                a->isa->vector.read(job->mask, at, end, mask);
-            /* Padding and the empty end of a static cache are not read, unless nothing else is left. */
-            while (begin < end && mask[begin] <= HIDDEN) begin++;
-            if (begin == end) begin = 0;
-            else while (mask[end - 1] <= HIDDEN) end--;
+                a->isa->vector.read(job->mask, at, count, mask);
+            count = count_written_keys(a, mask, keys_at, y);
         }
-        const int64_t count = end - begin, at = keys_at + begin * width;
+        if (job->is_causal) count = hq_min(count, job->tokens);
         const float scale = job->scale;
-        a->isa->vector.dots(job->query + (task * job->tokens + token) * width, job->key, at, count, width, scores);
+        a->isa->vector.dots(job->query + (task * job->tokens + token) * width, job->key, keys_at, count, width, scores);
         for (int64_t i = 0; i < count; i++) scores[i] *= scale;
         if (job->cap != 0.0f) a->isa->vector.cap(scores, count, job->cap);
         if (job->mask.data)
-            for (int64_t i = 0; i < count; i++) scores[i] += mask[begin + i];
+            for (int64_t i = 0; i < count; i++) scores[i] += mask[i];
+        if (job->is_causal)
+            for (int64_t i = token + 1; i < count; i++) scores[i] = -INFINITY;
         float top = -INFINITY;
         for (int64_t i = 0; i < count; i++) top = scores[i] > top ? scores[i] : top;
         a->isa->vector.exp(scores, count, top == -INFINITY ? 0.0f : top);
         double sum = 0;
         for (int64_t i = 0; i < count; i++) sum += scores[i];
-        a->isa->vector.mix(scores, job->value, at, count, width, y);
-        const float inverse = sum == 0 ? 0.0f : (float)(1 / sum); /* torch too gives zeros for a row that sees nothing */
+        a->isa->vector.mix(scores, job->value, keys_at, count, width, y);
+        const float inverse = sum == 0 ? job->if_no_key : (float)(1 / sum);
         for (int64_t i = 0; i < width; i++) y[i] *= inverse;
     }
 }

@@ -63,6 +63,7 @@ typedef struct {
     hq_floats key, value, mask;
     int mask_is_bool, is_causal;
     float scale, cap, *y;
+    float if_no_key; /* the result for a query that sees no key: 0 as in SDPA, or NaN as in a plain softmax */
 } hq_attend_job;
 
 /* y = x @ weight' + bias, for a dense weight of [out][in]. */

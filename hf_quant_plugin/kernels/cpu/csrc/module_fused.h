@@ -192,7 +192,7 @@ static PyObject *heads(PyObject *module, PyObject *const *args, Py_ssize_t count
 }
 
 /* (isa, threads, query, key, value, y, batch, heads, tokens, width, key_heads, keys, scale, cap, is_causal,
- *  mask, mask_is_bool, mask_batch, mask_heads, mask_keys) */
+ *  mask, mask_is_bool, mask_batch, mask_heads, mask_keys, if_no_key) */
 static PyObject *attend(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     hq_pool pool;
@@ -200,12 +200,13 @@ static PyObject *attend(PyObject *module, PyObject *const *args, Py_ssize_t coun
     int64_t is_causal, is_bool = 0;
     float *query;
     (void)module;
-    if (!has_arguments(count, 20) || !read_context(args, &isa, &pool) || !read_int(args[6], "batch", 0, MAX_SIZE, &job.batch) ||
+    if (!has_arguments(count, 21) || !read_context(args, &isa, &pool) || !read_int(args[6], "batch", 0, MAX_SIZE, &job.batch) ||
         !read_int(args[7], "heads", 1, MAX_SIZE, &job.heads) || !read_int(args[8], "tokens", 1, MAX_SIZE, &job.tokens) ||
         !read_int(args[9], "width", 1, MAX_SIZE, &job.width) || !read_int(args[10], "key_heads", 1, job.heads, &job.key_heads) ||
         !require(job.heads % job.key_heads == 0, "the key heads do not divide the heads") ||
         !read_int(args[11], "keys", 1, MAX_SIZE, &job.keys) || !read_float(args[12], &job.scale) ||
-        !read_float(args[13], &job.cap) || !read_int(args[14], "is_causal", 0, 1, &is_causal))
+        !read_float(args[13], &job.cap) || !read_int(args[14], "is_causal", 0, 1, &is_causal) ||
+        !read_float(args[20], &job.if_no_key))
         return NULL;
     const int64_t queries = times(job.batch * job.heads, job.tokens * job.width);
     const int64_t keys = times(job.batch * job.key_heads, job.keys * job.width);
