@@ -35,15 +35,26 @@ def _classify_argument(value: Any) -> Hashable:
     kind = type(value)
     if kind is Tensor:
         rank = value.ndim
-        return value.dtype, rank, value.is_cpu, rank == 3 and value.size(1) == 1  # the last: one token, or several
+        if rank == 3:  # hidden states, of one token or of several
+            _, tokens, width = value.shape
+            return value.dtype, value.layout, value.is_cpu, tokens == 1, width
+        return value.dtype, value.layout, value.is_cpu, rank
     if kind is tuple:
-        return tuple([each.ndim if type(each) is Tensor else type(each) for each in value])
+        return tuple([(each.ndim, each.shape[-1:]) if type(each) is Tensor else type(each) for each in value])
     return value if value is None or kind is bool else kind
 
 
 def classify_call(args: tuple[object, ...], kwargs: Mapping[str, object]) -> Hashable:
-    """Returns the kind of a call: all that code may branch on, except sizes. Each kind is probed separately."""
+    """Returns the kind of a call: all that code may branch on, except lengths. Each kind is probed separately."""
     return *kwargs, *map(_classify_argument, args), *map(_classify_argument, kwargs.values())
+
+
+def parameters_of(forward: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """Returns the parameters of a class's forward that follow `self`, or none if it has no signature."""
+    try:
+        return dict(list(inspect.signature(forward).parameters.items())[1:])
+    except (TypeError, ValueError):
+        return {}
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,11 @@ class Call:
         forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object], strict: bool = True
     ) -> "Call":
         """Names the arguments. If `strict`, one with a value and no known role is refused; if not, it is ignored."""
-        parameters = dict(list(inspect.signature(forward).parameters.items())[1:])
+        parameters = parameters_of(forward)
         names = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         values = {**dict(zip(names, args, strict=False)), **kwargs}
         if not names or len(values) != len(args) + len(kwargs) or type(values.get(names[0])) is not Tensor:
-            raise NotFusable("its arguments do not fit its signature")
+            raise NotFusable("its first argument is not a plain tensor of hidden states")
         roles: dict[str, Role] = {names[0]: "hidden"}
         if not strict:
             return Call(values, len(args), roles)
@@ -73,7 +84,7 @@ class Call:
             if name in roles or value is None or is_default_flag:
                 continue
             if name not in _ROLES or (_ROLES[name] == "flag") != isinstance(value, bool):
-                raise NotFusable(f"it is passed {name}, which is unknown")
+                raise NotFusable(f"it is given {name}, an argument that fusion does not support")
             roles[name] = _ROLES[name]
         return Call(values, len(args), roles)
 

@@ -30,7 +30,7 @@ def _add_notes(
         layers = [each for each in module.modules() if is_packed(each)]
         on_cpu = all(layer.resident().is_tiled for layer in layers)
         on_gpu = all(layer.resident().qweight.is_cuda for layer in layers)
-        obstacle = state.find_obstacle(module)
+        obstacle = state.explain(module)
         if state.part and not obstacle and (on_cpu or (on_gpu and state.part == "MLP")):
             notes.update(dict.fromkeys(layers, f"{state.part}; {reason}" if reason else state.part))
             for mixture in _called_mixtures(module, state):

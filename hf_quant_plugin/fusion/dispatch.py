@@ -8,21 +8,32 @@ from torch import Tensor, nn
 
 from ..log import warn_once
 from .calls import Call, NotFusable, classify_call
+from .dependencies import Dependencies
 from .modules import is_packed, original_class
-from .plan import Part, Plan, SharedInputPlan
-from .probe.plans import find_plan
+from .plan import Part, SharedInputPlan
+from .probe.plans import Outcome, find_plan
 from .runtime.binding import bind_plan
 from .runtime.guard import Guard
 from .runtime.head import multiply_dense_head
-from .runtime.obstacles import find_obstacle, has_kernel_for, is_plain_inference
+from .runtime.obstacles import (
+    find_changed_class,
+    find_interception,
+    find_unreadable_vector,
+    has_kernel_for,
+    is_plain_inference,
+)
 from .runtime.runner import DECLINED, Runner
 
+_NO_DEPENDENCIES = Dependencies()
 
-class FastPath(NamedTuple):
-    """Runs one kind of call of one module."""
 
-    argument_names: tuple[str, ...]
-    run: Runner
+class Route(NamedTuple):
+    """Where one kind of call of one module goes: to `run`, or without one to the original forward."""
+
+    run: Runner | None = None
+    argument_names: tuple[str, ...] = ()
+    reason: str | None = None  # why there is no runner, if users should hear of it
+    dependencies: Dependencies = _NO_DEPENDENCIES
 
 
 class FusionState:
@@ -32,54 +43,68 @@ class FusionState:
         self.part = part  # None if only the layers that share an input can be merged
         self.layers = layers
         self.sharing_input = sharing_input
-        # A guard, and the paths that are valid while it holds. Threads share the pair, so it is replaced whole.
-        self._current: tuple[Guard, dict[Hashable, FastPath | None]] | None = None
+        self.dependencies_at_load = _NO_DEPENDENCIES
+        # A guard, and the routes that are valid while it holds. Threads share the pair, so it is replaced whole.
+        self._current: tuple[Guard, dict[Hashable, Route]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return FusionState, (self.part, self.layers, self.sharing_input)
 
-    def find_obstacle(self, module: nn.Module) -> str | None:
-        """Returns the reason that the module cannot run fused as it now is, if there is one."""
-        inside = dict(module.named_modules())
-        for name in self.layers:
-            if not is_packed(inside.get(name)):
-                return f"{name} was wrapped or replaced"
-        return find_obstacle(module)
-
-    def get_path(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> FastPath | None:
-        """Returns the fast path for this call, or None if the original forward must run."""
+    def get_route(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Route:
         current = self._current
         if current is None or not current[0].holds(module):
             current = self._current = (Guard(module), {})
         kind = classify_call(args, kwargs)
-        try:
-            return current[1][kind]
-        except KeyError:
-            pass
-        path = current[1][kind] = self._make_path(module, args, kwargs)
-        return path
+        route = current[1].get(kind)
+        if route is None or not route.dependencies.hold():
+            route = current[1][kind] = self._make_route(module, args, kwargs)
+            if route.reason:
+                warn_once(f"some calls of {type(module).__name__} run unfused, which is slower, as {route.reason}.")
+        return route
 
-    def _make_path(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> FastPath | None:
+    def explain(self, module: nn.Module) -> str | None:
+        """Returns the reason that the module does not run fused as it now is, if there is one."""
+        if reason := self._find_wrapper(module) or find_changed_class(module) or find_unreadable_vector(module):
+            return reason
+        current = self._current
+        known = list(current[1].values()) if current and current[0].holds(module) else []
+        routes = [each for each in known if (each.run or each.reason) and each.dependencies.hold()]
+        if routes:
+            return None if any(each.run for each in routes) else routes[0].reason
+        return None if self.dependencies_at_load.hold() else "a function that it calls was replaced after loading"
+
+    def _find_wrapper(self, module: nn.Module) -> str | None:
+        """Adapters, hooks and training are asked for, and are known to need the original code, so they warn nobody."""
+        inside = dict(module.named_modules())
+        for name in self.layers:
+            if not is_packed(inside.get(name)):
+                return f"{name} was wrapped or replaced"
+        return find_interception(module)
+
+    def _make_route(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Route:
         hidden = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
-        if type(hidden) is not Tensor or self.find_obstacle(module) or not has_kernel_for(module, hidden):
-            return None
-        forward = original_class(module).forward
-        plan: Plan
+        if type(hidden) is not Tensor or self._find_wrapper(module):
+            return Route()
+        if not has_kernel_for(module, hidden, (*args, *kwargs.values())):
+            return Route()
+        part = self.part if hidden.is_cpu or not self.sharing_input else None
+        if not part and not self._can_merge(module, hidden):
+            return Route()
         try:
-            if self.part and (hidden.is_cpu or not self.sharing_input):
-                call = Call.bind(forward, args, kwargs)
-                plan = find_plan(self.part, module, call, classify_call(args, kwargs))
-            elif launches_are_costly(hidden) and all(getattr(module, name).is_plain for name in self.sharing_input):
-                call = Call.bind(forward, args, kwargs, strict=False)
-                plan = SharedInputPlan(self.sharing_input)
-            else:
-                return None
+            if reason := find_changed_class(module) or (hidden.is_cpu and find_unreadable_vector(module)):
+                raise NotFusable(reason)
+            call = Call.bind(original_class(module).forward, args, kwargs, strict=bool(part))
         except NotFusable as error:
-            if hidden.is_cpu:
-                warn_once(f"some calls of {type(module).__name__} run unfused, which is slower, as {error}.")
-            return None
-        run = bind_plan(plan, module, call)
-        return FastPath(tuple(call.values), run) if run else None
+            return Route(reason=str(error) if hidden.is_cpu else None)
+        if part:
+            outcome = find_plan(part, module, call, classify_call(args, kwargs))
+        else:
+            outcome = Outcome(SharedInputPlan(self.sharing_input), None, _NO_DEPENDENCIES)
+        run = bind_plan(outcome.plan, module, call) if outcome.plan else None
+        return Route(run, tuple(call.values), outcome.reason if hidden.is_cpu else None, outcome.dependencies)
+
+    def _can_merge(self, module: nn.Module, hidden: Tensor) -> bool:
+        return launches_are_costly(hidden) and all(getattr(module, name).is_plain for name in self.sharing_input)
 
 
 def launches_are_costly(tensor: Tensor) -> bool:
@@ -95,18 +120,22 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
     """
 
     def forward(self: Any, *args: object, **kwargs: object) -> object:
-        if not self.training and is_plain_inference() and (path := self._fusion.get_path(self, args, kwargs)):
-            slots = dict(zip(path.argument_names, (*args, *kwargs.values()), strict=True))
-            slots["<self>"] = self
-            if (result := path.run(slots)) is not DECLINED:
-                return result
+        if not self.training and is_plain_inference() and (state := self._fusion):
+            run, argument_names, _, _ = state.get_route(self, args, kwargs)
+            if run:
+                slots = dict(zip(argument_names, (*args, *kwargs.values()), strict=True))
+                slots["<self>"] = self
+                if (result := run(slots)) is not DECLINED:
+                    return result
         return original.forward(self, *args, **kwargs)
 
     def head_forward(self: nn.Linear, input: Tensor) -> object:
-        result = multiply_dense_head(input, self.weight, self.bias) if is_plain_inference() else None
+        result = multiply_dense_head(input, self) if is_plain_inference() else None
         return original.forward(self, input) if result is None else result
 
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        if original_class(self) is not original:  # a user's subclass of this class
+            return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
         return _new_fused_module, (original,), self.__getstate__()  # pickle cannot find this class by name
 
     chosen: Callable[..., object] = head_forward if original is nn.Linear else forward
@@ -115,8 +144,11 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
         "__reduce_ex__": reduce,
         "__module__": original.__module__,
         "_unfused": original,
+        "_fusion": None,  # for a new module made by `type(module)(...)`, which has passed no probe
     }
-    return type(original.__name__, (original,), members)
+    fused_class: Any = type(original.__name__, (original,), members)
+    fused_class._stock_members = dict(vars(fused_class))  # as `__init_subclass__` of the original has left them
+    return fused_class
 
 
 def _new_fused_module(original: type[nn.Module]) -> nn.Module:

@@ -13,8 +13,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x).square(),
+    "relu": Tensor.relu,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -55,16 +55,16 @@ def attend_with_weights(
         mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril_()
     if mask is not None:
         mask = mask[..., : key.shape[2]]
-        if mask.is_floating_point():
-            scores.add_(mask)
-        else:
-            scores.masked_fill_(~mask, torch.finfo(scores.dtype).min)
+        scores.add_(mask if mask.is_floating_point() else mask.float().log())
     weights = scores.softmax(-1)
     return (weights @ value).transpose(1, 2).flatten(2), weights
 
 
 def attend_with_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: ScorePlan) -> Tensor:
-    """Returns the output of `attend_with_weights` without storing the weights. It takes no soft cap."""
+    """Returns the output of `attend_with_weights` without storing the weights.
+
+    It takes no soft cap, and it may give zeros where that gives NaN.
+    """
     if mask is not None:
         mask = mask[..., : key.shape[2]]
         mask = mask.float() if mask.is_floating_point() else mask

@@ -1,5 +1,6 @@
 """Switches fusion on and off for a whole model."""
 
+import logging
 from collections import defaultdict
 
 import torch
@@ -9,12 +10,14 @@ from transformers import PreTrainedModel
 from ..kernels import cpu
 from ..nn.layer import QuantLayer
 from ..structure.vocabulary import find_output_embeddings
-from .calls import Call, NotFusable, classify_call
+from .calls import Call, NotFusable, classify_call, parameters_of
+from .dependencies import Dependencies
 from .dispatch import FusionState, make_fused_class
 from .modules import is_linear, is_packed, original_class
 from .plan import Part
 from .probe.candidates import guess_part, takes_mask
 from .probe.experts import make_experts_arguments
+from .probe.isolation import run_isolated
 from .probe.mlp import make_mlp_arguments
 from .probe.plans import find_plan
 from .probe.survey import Arguments, Survey, survey_model
@@ -26,14 +29,14 @@ def fuse(model: PreTrainedModel) -> None:
     survey = _try_survey(model, list(candidates.values()))
     reasons = {}
     for name, module in candidates.items():
-        part = guess_part(module)
+        part, dependencies = guess_part(module), Dependencies()
         try:
             if part:
-                _check_fusable(part, module, survey, model.dtype)
+                dependencies = _check_fusable(part, module, survey, model.dtype)
         except NotFusable as error:
             reasons[name] = f"{part} not fused: {error}"
             part = None
-        _install(module, part, _find_layers_sharing_an_input(module, survey))
+        _install(module, part, _find_layers_sharing_an_input(module, survey), dependencies)
     vars(model)["_not_fused"] = reasons
     head = find_output_embeddings(model)
     if type(head) is nn.Linear and cpu.ISAS:
@@ -53,19 +56,29 @@ def _is_candidate(module: nn.Module) -> bool:
 
 
 def _try_survey(model: PreTrainedModel, candidates: list[nn.Module]) -> Survey:
+    if not any(map(takes_mask, candidates)):  # only the calls of attention and of blocks must be learnt
+        return Survey()
     try:
-        # Only attention and blocks have calls that must be learnt, and both take a mask.
-        return survey_model(model, set(candidates)) if any(map(takes_mask, candidates)) else Survey()
-    except Exception as error:  # the model's own code may raise anything on made-up values
-        return Survey(failure=f"the model cannot be probed ({type(error).__name__}: {error!s:.80})")
+        return run_isolated(lambda: survey_model(model, set(candidates)))
+    except Exception:  # the model's own code may raise anything on made-up values
+        logging.getLogger(__name__).debug("The survey of %s failed.", type(model).__name__, exc_info=True)
+        if _takes_more_than_text(model):
+            return Survey(failure="fusion supports only models that can run on text alone")
+        return Survey(failure="the model's code cannot run without its weights, which fusion's check needs")
 
 
-def _check_fusable(part: Part, module: nn.Module, survey: Survey, dtype: torch.dtype) -> None:
-    """Probes the module with a typical call, and raises `NotFusable` if it fails."""
+def _takes_more_than_text(model: PreTrainedModel) -> bool:
+    return model.main_input_name != "input_ids" or "pixel_values" in parameters_of(type(model).forward)
+
+
+def _check_fusable(part: Part, module: nn.Module, survey: Survey, dtype: torch.dtype) -> Dependencies:
+    """Probes the module with a typical call. Returns what its plan rests on, or raises `NotFusable`."""
     args, kwargs = _typical_arguments(part, module, survey, dtype)
     call = Call.bind(original_class(module).forward, args, kwargs)
-    with torch.no_grad():
-        find_plan(part, module, call, classify_call(args, kwargs))
+    outcome = find_plan(part, module, call, classify_call(args, kwargs))
+    if outcome.reason:
+        raise NotFusable(outcome.reason)
+    return outcome.dependencies
 
 
 def _typical_arguments(part: Part, module: nn.Module, survey: Survey, dtype: torch.dtype) -> Arguments:
@@ -75,7 +88,7 @@ def _typical_arguments(part: Part, module: nn.Module, survey: Survey, dtype: tor
         return Arguments(make_mlp_arguments(module, dtype), {})
     if part == "experts":
         return Arguments(make_experts_arguments(module, dtype), {})
-    raise NotFusable(survey.failure or "the model does not call it")
+    raise NotFusable(survey.failure or "the model does not use it for plain text")
 
 
 def _find_layers_sharing_an_input(module: nn.Module, survey: Survey) -> tuple[str, ...]:
@@ -89,7 +102,7 @@ def _find_layers_sharing_an_input(module: nn.Module, survey: Survey) -> tuple[st
     return tuple(largest) if len(largest) > 1 else ()
 
 
-def _install(module: nn.Module, part: Part | None, sharing_input: tuple[str, ...]) -> None:
+def _install(module: nn.Module, part: Part | None, sharing_input: tuple[str, ...], dependencies: Dependencies) -> None:
     if part:
         layers = tuple(name for name, inner in module.named_modules() if is_packed(inner))
         state = FusionState(part, layers, () if part == "MLP" else sharing_input)
@@ -97,5 +110,6 @@ def _install(module: nn.Module, part: Part | None, sharing_input: tuple[str, ...
         state = FusionState(None, sharing_input, sharing_input)
     else:
         return
+    state.dependencies_at_load = dependencies
     vars(module)["_fusion"] = state
-    module.__class__ = make_fused_class(module.__class__)
+    module.__class__ = make_fused_class(original_class(module))

@@ -15,7 +15,7 @@ _WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_gradient_checkpo
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     """Returns the class that the module had before it was fused."""
-    return getattr(type(module), "_unfused", type(module))
+    return vars(type(module)).get("_unfused", type(module))
 
 
 def is_linear(module: nn.Module | None) -> TypeGuard[QuantLayer]:

@@ -108,6 +108,7 @@ class ScorePlan:
     scale: float
     cap: float
     is_causal: bool  # with no mask, query i sees keys 0 to i
+    uses_sdpa: bool  # torch's SDPA gives zeros for a query that sees no key, where a plain softmax gives NaN
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class AttentionPlan:
     scores: ScorePlan
     arguments: ArgumentNames
     mask_has_all_rows: bool  # if so, the mask must be indexed by the call's cache positions
+    cuts_mask: bool  # whether it takes a mask with more columns than there are keys
     cache_length: MethodCall | None  # how it asks the cache for its length
     cache_update: Template | None  # the (args, kwargs) of `cache.update`; None if the cache is a tuple or absent
     result: Template

@@ -12,8 +12,8 @@ from .calls import NotFusable, Slots
 from .plan import Constant, Container, Slot, Template
 
 
-def make_template(value: object, slots: Mapping[str, object], subject: str) -> Template:
-    """Describes `value` in terms of `slots`. `subject` names the value in the reason for a refusal."""
+def make_template(value: object, slots: Mapping[str, object], action: str) -> Template:
+    """Describes `value` in terms of `slots`. `action` says what the module does with it, as in "returns"."""
     for matches in (_is_same_object, _is_equal_tensor):
         for name, known in slots.items():
             if matches(value, known):
@@ -21,11 +21,11 @@ def make_template(value: object, slots: Mapping[str, object], subject: str) -> T
     if value is None or type(value) is bool or type(value) is int or type(value) is float or type(value) is str:
         return Constant(value)
     if type(value) is dict:
-        return Container("dict", tuple(make_template(item, slots, subject) for item in value.values()), tuple(value))
+        return Container("dict", tuple(make_template(item, slots, action) for item in value.values()), tuple(value))
     if type(value) is tuple or type(value) is list:
-        items = tuple(make_template(item, slots, subject) for item in value)
+        items = tuple(make_template(item, slots, action) for item in value)
         return Container("tuple" if type(value) is tuple else "list", items)
-    raise NotFusable(f"{subject} holds something unknown")
+    raise NotFusable(f"it {action} a value that fused code does not compute")
 
 
 def _is_same_object(value: object, known: object) -> bool:

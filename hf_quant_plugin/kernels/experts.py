@@ -8,7 +8,6 @@ from torch import Tensor
 from ..tensor.weight import KERNEL_TENSORS
 from . import ops
 from .backends import backend_for_product
-from .cpu.backend import MOST_UNSORTED, mixture  # noqa: F401
 from .differentiation import LinearMap, is_transforming, refuse_transformed
 from .resident import OP_SCHEMA, ResidentWeight, from_op_arguments
 from .stacks import by_expert, one_expert

@@ -44,7 +44,8 @@ def _parts(model):
 def test_a_block_and_its_experts_are_fused_and_agree(pair, method, changes):
     fused, plain = pair(method=method, **changes)
     can_fuse = hasattr(_holder(fused), "_is_expert_parallel")  # before that flag, transformers always clamps the index
-    assert _parts(fused) == {"block", "experts" if can_fuse else "experts not fused: it uses clamp"}
+    refusal = "experts not fused: its code calls clamp, an operation that fusion does not support there"
+    assert _parts(fused) == {"block", "experts" if can_fuse else refusal}
     for ids in (PADDED, PADDED[:1]):
         with native_calls() as calls, mock.patch.object(experts, "mixture", wraps=experts.mixture) as mixture:
             assert_close(generate(fused, ids), generate(plain, ids))

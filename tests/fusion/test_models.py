@@ -308,7 +308,9 @@ def test_probing_leaves_no_trace(tiny, kind):
 def test_a_model_that_cannot_be_probed_loads_and_says_why(tiny, monkeypatch):
     monkeypatch.setattr(fusion.install, "survey_model", lambda *_: 1 / 0)
     model = quantize(tiny(), **EXACT)
-    assert "cannot be probed (ZeroDivisionError" in fusion.notes(model)[model.model.layers[0].self_attn.q_proj]
+    assert fusion.notes(model)[model.model.layers[0].self_attn.q_proj] == (
+        "attention not fused: the model's code cannot run without its weights, which fusion's check needs"
+    )
     assert_close(logits(model), logits(quantize(tiny(), **EXACT, fuse=False)))
 
 

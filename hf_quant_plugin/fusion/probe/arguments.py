@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from ...kernels.cpu.fused import DTYPES
 from ..calls import Call, NotFusable, Role
 from .run import BATCH, LONG_CONTEXT, Probe
 
@@ -21,7 +23,7 @@ class MadeUpCall:
 
     def __init__(self, probe: Probe, module: nn.Module, real: Call, spare_keys: int = 0) -> None:
         if real.hidden.dim() != 3:
-            raise NotFusable("its input is not [batch, tokens, width]")
+            raise NotFusable("its hidden states are not of the shape [batch, tokens, width]")
         self._probe, self._real, self._spare_keys = probe, real, spare_keys
         tokens, past = (LONG_CONTEXT, LONG_CONTEXT) if probe.is_long else (_SHORT_TOKENS, _SHORT_PAST)
         self.tokens = 1 if real.hidden.shape[1] == 1 else tokens
@@ -44,14 +46,14 @@ class MadeUpCall:
         return real if role == "flag" else self._make_positions(name, role, real)
 
     def _make_rotary_tables(self, name: str, real: object) -> tuple[Tensor, ...]:
-        if type(real) is not tuple or [getattr(each, "ndim", 0) for each in real] != [3, 3]:
-            raise NotFusable(f"{name} is not a pair of [batch, tokens, width] tables")
+        if not _is_pair_of_tensors(real, rank=3):
+            raise NotFusable(f"{name} is not a pair of cos and sin tables of the shape [batch, tokens, width]")
         return tuple(self._probe.random(BATCH, self.tokens, each.shape[-1]) for each in real)
 
     def _make_positions(self, name: str, role: Role, real: object) -> Tensor:
         """Makes position ids, cache positions or a padding mask."""
         if type(real) is not Tensor or real.dim() != (1 if role == "cache_position" else 2):
-            raise NotFusable(f"{name} has an unknown shape")
+            raise NotFusable(f"{name} has a shape that fusion does not support")
         positions = torch.arange(self.past, self.total, device=self._probe.device)
         if role == "positions":
             positions = torch.stack([positions, positions.flip(0) // 2])
@@ -60,8 +62,10 @@ class MadeUpCall:
         return positions.to(real.dtype)
 
     def _make_mask(self, real: object) -> Tensor:
-        if type(real) is not Tensor or real.dim() != 4 or not (real.is_floating_point() or real.dtype == torch.bool):
-            raise NotFusable("its mask is not a 4-D tensor of floats or booleans")
+        if type(real) is not Tensor or real.dim() != 4:
+            raise NotFusable("its attention mask is not a 4-D tensor")
+        if real.dtype not in (torch.bool, *DTYPES):
+            raise NotFusable(f"its attention mask is {real.dtype}")
         keys = self.total + self._spare_keys
         has_all_rows = real.shape[2] > self._real.hidden.shape[1]
         values = self._probe.random(BATCH, 1, keys + 1 if has_all_rows else self.tokens, keys)
@@ -71,11 +75,11 @@ class MadeUpCall:
         return values > -0.5 if real.dtype == torch.bool else values.masked_fill(values < -0.5, -1e38)
 
     def _make_cache(self, real: object) -> object:
-        if type(real) is tuple and [getattr(each, "ndim", 0) for each in real] == [4, 4]:
+        if _is_pair_of_tensors(real, rank=4):
             return tuple(self._probe.random(BATCH, each.shape[1], self.past, each.shape[3]) for each in real)
         kind = getattr(type(real), "_stands_for", type(real))  # a block's probe passes its stub on to attention's
         if not hasattr(kind, "update") or isinstance(real, Mapping):
-            raise NotFusable("its cache is of an unknown kind")
+            raise NotFusable(f"its cache is a {kind.__name__}, which fusion does not support")
         methods: dict[str, Callable[..., object]] = {
             "update": self._update_cache,
             "get_seq_length": self._get_cache_length,
@@ -97,6 +101,10 @@ class MadeUpCall:
         return self._probe.random(*shape), self._probe.random(*shape)
 
 
+def _is_pair_of_tensors(value: object, rank: int) -> TypeGuard[tuple[Tensor, Tensor]]:
+    return type(value) is tuple and [type(each) is Tensor and each.ndim for each in value] == [rank, rank]
+
+
 @cache
 def _make_cache_stub_class(kind: type) -> type:
     """Returns a subclass of a cache's class, as code may test for that, which offers only its instance's attributes."""
@@ -105,7 +113,7 @@ def _make_cache_stub_class(kind: type) -> type:
         if name.startswith("__"):
             return object.__getattribute__(self, name)
         if name not in vars(self):
-            raise NotFusable(f"it reads {name} from the cache")
+            raise NotFusable(f"it uses the cache for more than keys and values ({name})")
         return vars(self)[name]
 
     return type(kind.__name__, (kind,), {"__getattribute__": get_attribute, "_stands_for": kind})

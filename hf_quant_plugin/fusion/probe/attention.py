@@ -30,11 +30,12 @@ from ..plan import (
 )
 from ..templates import make_template
 from .attention_run import AttentionRun
+from .candidates import check_matrices_are_packed
 from .norm import find_norm, scramble
 from .run import OPAQUE_INDEX, ProbeSettings, StubCall
 from .trace import SDPA
 
-_UNKNOWN = "it is not a known kind of attention"
+_UNKNOWN = "its attention differs from the formulas that fusion supports"
 _LENGTH_METHODS = ("<get_seq_length>", "<get_usable_length>")
 
 
@@ -68,6 +69,7 @@ class _Scoring(NamedTuple):
 
 
 def find_attention(module: nn.Module, call: Call, settings: ProbeSettings) -> AttentionPlan:
+    check_matrices_are_packed(module)
     try:  # older code cuts the mask to the keys, and newer code refuses a longer one
         short = AttentionRun(module, call, settings, spare_keys=2)
     except (RuntimeError, ValueError):
@@ -156,7 +158,7 @@ def _find_rotary_source(
         # Its float arguments only lend a dtype and a device, so the values can stand in for any of them.
         arguments = map_leaves((rotary.args, rotary.kwargs), lambda each: value if each.is_floating_point() else each)
         slots = {**run.call.values, "<value>": value, "<index>": OPAQUE_INDEX, "<total>": run.total}
-        call = make_template(arguments, slots, f"the call of {rotary.name}")
+        call = make_template(arguments, slots, f"gives {rotary.name}")
         return RotaryModule(rotary.name, call, run.covers_all_positions(rotary)), rotary.output
     if name := run.call.name_of("rotary"):
         return RotaryArgument(name), run.call.values[name]
@@ -182,7 +184,7 @@ def _search_scoring(run: AttentionRun, rotation: _Rotation, value: Tensor) -> _S
     causalities = (True, False) if mask is None and run.tokens > 1 else (False,)
     expected = run.calls_of_kind("linear")[-1].input
     for scale, cap, is_causal in product(scales, caps, causalities):
-        plan = ScorePlan(scale, cap, is_causal)
+        plan = ScorePlan(scale, cap, is_causal, uses_sdpa=bool(trace.steps_named(SDPA)))
         attended, weights = attend_with_weights(rotation.query, keys, values, mask, plan)
         if agree(expected, attended):
             return _Scoring(plan, weights, keys, values)
@@ -220,9 +222,10 @@ def _make_plan(
             cache_position=call.name_of("cache_position"),
         ),
         mask_has_all_rows=_mask_has_all_rows(run),
+        cuts_mask=run.spare_keys > 0,
         cache_length=_describe_length_call(run),
         cache_update=_describe_update_call(run, rotation, projection.value),
-        result=make_template(run.result, {**results, **call.values}, "its result"),
+        result=make_template(run.result, {**results, **call.values}, "returns"),
     )
 
 
@@ -239,9 +242,9 @@ def _describe_length_call(run: AttentionRun) -> MethodCall | None:
     if name == "<get_usable_length>":
         # The number of tokens is found by its position, as a layer's index may have the same value.
         if args[:1] != (run.tokens,):
-            raise NotFusable("it asks the cache for the room for other tokens than its own")
+            raise NotFusable("it asks the cache for room for other tokens than its own")
         args = (slots["<tokens>"], *args[1:])
-    return MethodCall(name.strip("<>"), make_template((args, kwargs), slots, "its call of the cache"))
+    return MethodCall(name.strip("<>"), make_template((args, kwargs), slots, "gives the cache"))
 
 
 def _describe_update_call(run: AttentionRun, rotation: _Rotation, value: Tensor) -> Template | None:
@@ -249,7 +252,7 @@ def _describe_update_call(run: AttentionRun, rotation: _Rotation, value: Tensor)
     if not updates:
         return None
     slots = {**run.call.values, "<value>": value, "<index>": OPAQUE_INDEX, **rotation.tables, "<key>": rotation.key}
-    return make_template((updates[0].args, updates[0].kwargs), slots, "its call of the cache")
+    return make_template((updates[0].args, updates[0].kwargs), slots, "gives the cache")
 
 
 def _check_long_context(plan: AttentionPlan, short: AttentionRun, long: AttentionRun) -> None:
@@ -265,4 +268,4 @@ def _check_long_context(plan: AttentionPlan, short: AttentionRun, long: Attentio
     returned_lengths = {each.shape[2] for each in returned if each.shape[3:] == (plan.layout.head_dim,)}
     attends_to_all = len(attended) == 1 and attended[0] in allowed
     if not attends_to_all or returned_lengths - {long.total} or short.probe.call_order() != long.probe.call_order():
-        raise NotFusable("it treats a long context in a way of its own")
+        raise NotFusable("it treats a long context differently, as with a window of its own")

@@ -67,7 +67,7 @@ class AttentionRun:
         args, kwargs = map_leaves((args, kwargs), lambda each: each * torch.nan if each.is_floating_point() else each)
         tables = self.probe.copy(self.module.get_submodule(name), {})(*args, **kwargs)
         if type(tables) is not tuple or len(tables) != 2 or tables[0].isnan().any():
-            raise NotFusable(f"{name} does not give rotary tables")
+            raise NotFusable(f"{name} does not return plain cos and sin tables")
         return tuple(tables[0].shape)
 
 

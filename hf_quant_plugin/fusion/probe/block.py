@@ -13,7 +13,7 @@ from ..plan import AttentionPlan, BlockPlan, MixturePlan, MlpPlan, NormPlan, Res
 from ..templates import compile_template, make_template
 from .arguments import MadeUpCall
 from .attention import find_attention
-from .candidates import looks_like_attention, looks_like_feed_forward, looks_like_mixture
+from .candidates import looks_like_attention, looks_like_block, looks_like_feed_forward, looks_like_mixture
 from .copies import Stub
 from .mixture import find_mixture
 from .mlp import find_mlp
@@ -21,7 +21,7 @@ from .norm import find_norm, scramble
 from .run import Probe, ProbeSettings
 from .trace import ARITHMETIC
 
-_UNKNOWN = "it is not attention and then an MLP, each added to its input"
+_UNKNOWN = "it does not add attention to its input, and then an MLP to that sum"
 # What attention may return beside its output, and a block may pass on.
 _ATTENTION_EXTRAS = ("<weights>", "<keys>", "<values>")
 _PlanT = TypeVar("_PlanT")
@@ -43,7 +43,7 @@ class _Half(Generic[_PlanT]):
 
 
 def _refuse_call(*_: object, **__: object) -> NoReturn:
-    raise NotFusable("it calls a part of one of its modules")
+    raise NotFusable("it calls a layer inside its attention or its MLP directly")
 
 
 class _BlockRun:
@@ -113,6 +113,8 @@ class _BlockRun:
 
 
 def find_block(block: nn.Module, call: Call, settings: ProbeSettings) -> BlockPlan:
+    if not looks_like_block(block):
+        raise NotFusable("its attention and its MLP are not one module each")
     run = _BlockRun(block, call, settings)
     attention, mlp, order = run.attention, run.mlp, run.probe.call_order()
     if not attention or not mlp or len(set(order)) != len(order):
@@ -129,10 +131,10 @@ def find_block(block: nn.Module, call: Call, settings: ProbeSettings) -> BlockPl
     return BlockPlan(
         attention_residual=attention_residual,
         attention=attention.plan,
-        attention_arguments=make_template(_other_arguments(attention.call), arguments, "its call of attention"),
+        attention_arguments=make_template(_other_arguments(attention.call), arguments, "gives attention"),
         mlp_residual=mlp_residual,
         mlp=mlp.plan,
-        result=make_template(run.result, {"<output>": x, **run.attention_extras, **arguments}, "its result"),
+        result=make_template(run.result, {"<output>": x, **run.attention_extras, **arguments}, "returns"),
     )
 
 
@@ -143,7 +145,7 @@ def _other_arguments(call: Call) -> Slots:
 def _check_long_context(short: _BlockRun, long: _BlockRun) -> None:
     short.probe.trace.check_same_arithmetic(long.probe.trace)
     if short.probe.call_order() != long.probe.call_order() or short.forwarded_arguments() != long.forwarded_arguments():
-        raise NotFusable("it treats a long context in a way of its own")
+        raise NotFusable("it treats a long context differently")
 
 
 class _ResidualReader:

@@ -1,16 +1,17 @@
 """Guesses what kind of part a module is from its children and its signature. A probe then checks the guess."""
 
-import inspect
-
 from torch import nn
 
+from ...nn.convert import LINEAR_KINDS
 from ...nn.experts import QuantExperts
+from ...nn.layer import QuantLayer
+from ..calls import NotFusable, parameters_of
 from ..modules import is_linear, original_class
 from ..plan import Part
 
 
 def guess_part(module: nn.Module) -> Part | None:
-    if looks_like_block(module):
+    if looks_like_block(module) or (looks_like_attention(module) and holds_attention(module)):
         return "block"
     if looks_like_attention(module):
         return "attention"
@@ -20,12 +21,32 @@ def guess_part(module: nn.Module) -> Part | None:
 
 
 def takes_mask(module: nn.Module) -> bool:
-    return "attention_mask" in inspect.signature(original_class(module).forward).parameters
+    return "attention_mask" in parameters_of(original_class(module).forward)
 
 
 def looks_like_attention(module: nn.Module) -> bool:
     """Attention has an output layer, and either one layer for q, k and v or one for each."""
     return sum(map(is_linear, module.children())) in (2, 4) and takes_mask(module)
+
+
+def holds_attention(module: nn.Module) -> bool:
+    """Whether a child has linear layers and takes a mask, so that the module's own layers play some other part."""
+    return any(takes_mask(child) and any(map(is_linear, child.modules())) for child in module.children())
+
+
+def check_matrices_are_packed(module: nn.Module) -> None:
+    """Refuses attention or an MLP with a child that holds a matrix, but is not a plain packed layer."""
+    for name, child in module.named_children():
+        if is_linear(child):
+            continue
+        if isinstance(child, LINEAR_KINDS):
+            raise NotFusable(
+                f"{name} has its own forward" if isinstance(child, QuantLayer) else f"{name} is not quantized"
+            )
+        if isinstance(child, QuantLayer) or any(each.dim() > 1 for each in child.parameters()):
+            raise NotFusable(
+                f"it has a layer of a kind that fusion does not support ({name}, a {type(child).__name__})"
+            )
 
 
 def looks_like_mlp(module: nn.Module) -> bool:

@@ -56,8 +56,12 @@ class AttributeSnapshot:
     def __init__(self, module: nn.Module) -> None:
         self._tables = [table for each in module.modules() for table in (vars(each), each._parameters, each._modules)]
         self._before = [dict(table) for table in self._tables]
+        attributes = (value for each in module.modules() for value in own_attributes(each).values())
+        self._lengths = [(value, len(value)) for value in attributes if isinstance(value, list | dict | set)]
 
     def has_changed(self) -> bool:
+        if any(len(container) != length for container, length in self._lengths):
+            return True
         return any(
             table.keys() != before.keys() or any(table[name] is not value for name, value in before.items())
             for table, before in zip(self._tables, self._before, strict=True)

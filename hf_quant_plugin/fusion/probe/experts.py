@@ -8,7 +8,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from ...kernels.experts import MOST_UNSORTED
+from ...kernels.cpu.backend import MOST_UNSORTED
+from ...kernels.cpu.fused import DTYPES
 from ...nn.experts import QuantExperts
 from ...nn.stack_view import StackView
 from ...structure.nested import agree
@@ -21,7 +22,6 @@ from .run import BATCH, Probe, ProbeSettings
 _ROLES: tuple[Role, ...] = ("hidden", "experts", "routing_weights")
 _TOKENS = MAGNITUDES * BATCH
 _EXPERTS_PER_TOKEN = 3
-_ROUTING_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def make_experts_arguments(module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -45,7 +45,7 @@ class _StackStub:
         return self.multiply(x, index)
 
     def matrices(self, index: Tensor | None) -> NoReturn:
-        raise NotFusable("its code reads the experts' values")
+        raise NotFusable("their code reads the weights of the experts directly")
 
 
 def _copy_with_stack_stubs(probe: Probe, module: nn.Module) -> nn.Module:
@@ -80,8 +80,8 @@ def _check_arguments(call: Call) -> None:
     _, index, routing_weights = given = [call.get(role) for role in _ROLES]
     if len(call.roles) != 3 or any(type(each) is not Tensor or each.dim() != 2 for each in given):
         raise NotFusable("they take other arguments than tokens, their experts and their routing weights")
-    if index.dtype != torch.long or routing_weights.dtype not in _ROUTING_DTYPES:
-        raise NotFusable("their arguments have unknown dtypes")
+    if index.dtype != torch.long or routing_weights.dtype not in DTYPES:
+        raise NotFusable(f"their indices are {index.dtype} and their routing weights {routing_weights.dtype}")
 
 
 def find_experts(module: nn.Module, call: Call, settings: ProbeSettings) -> ExpertsPlan:
@@ -90,7 +90,7 @@ def find_experts(module: nn.Module, call: Call, settings: ProbeSettings) -> Expe
     long, _, _ = _run(module, call, settings, is_long=True)
     short.trace.check_same_arithmetic(long.trace)
 
-    unknown = NotFusable("they are not a known kind of experts")
+    unknown = NotFusable("they are not plain or gated MLPs with SiLU, GELU or ReLU, added up by their routing weights")
     if len(short.stub_calls) != 2 or not isinstance(result, Tensor):
         raise unknown
     gate_up, down = short.stub_calls

@@ -11,6 +11,7 @@ from ..calls import Call, NotFusable
 from ..formulas import ACTIVATIONS
 from ..modules import is_linear
 from ..plan import MlpPlan
+from .candidates import check_matrices_are_packed
 from .run import BATCH, LONG_CONTEXT, Probe, ProbeSettings
 from .trace import ARITHMETIC
 
@@ -57,12 +58,13 @@ def _run(module: nn.Module, call: Call, settings: ProbeSettings, is_long: bool) 
 
 def find_mlp(module: nn.Module, call: Call, settings: ProbeSettings) -> MlpPlan:
     if len(call.roles) > 1:
-        raise NotFusable("it takes more than its input")
+        raise NotFusable("it takes more than the hidden states")
+    check_matrices_are_packed(module)
     short, x, result = _run(module, call, settings, is_long=False)
     long, _, _ = _run(module, call, settings, is_long=True)
     short.trace.check_same_arithmetic(long.trace)
 
-    unknown = NotFusable("it is not a known kind of MLP")
+    unknown = NotFusable("it is not a plain or gated MLP with SiLU, GELU or ReLU")
     if len(short.stub_calls) not in (2, 3) or not isinstance(result, Tensor):
         raise unknown
     *gate_up, down = short.stub_calls

@@ -20,7 +20,7 @@ _TOKEN_SIZES = (1e-5, 1e-3, 1.0, 1e4)
 def find_norm(parent: nn.Module, name: str, width: int, settings: ProbeSettings) -> NormPlan:
     """Returns the plan of the child called `name`, which normalises runs of `width` values."""
     module = parent.get_submodule(name)
-    unknown = NotFusable(f"{name} is not a known kind of norm")
+    unknown = NotFusable(f"{name} is not an RMS norm or a layer norm over the last dimension")
     parameters = dict(module.named_parameters())
     if len(parameters) > 2 or any("." in each or tensor.shape != (width,) for each, tensor in parameters.items()):
         raise unknown
@@ -32,6 +32,8 @@ def find_norm(parent: nn.Module, name: str, width: int, settings: ProbeSettings)
     long = Probe(_OPERATIONS, settings, is_long=True)
     long.run(long.copy(module, {}), _call_with(long.random(BATCH, LONG_CONTEXT, width)))
     short.trace.check_same_arithmetic(long.trace)
+    if any(each.dtype != settings.dtype for each in parameters.values()):
+        _check_keeps_dtype(module, name, width, settings)
 
     weight, bias, *_ = *parameters, None, None
     for eps, offset, centre in product(sorted(short.trace.constants()), (0.0, 1.0), (False, True)):
@@ -39,6 +41,17 @@ def find_norm(parent: nn.Module, name: str, width: int, settings: ProbeSettings)
         if agree(output, apply_norm(plan, copied, x)):
             return plan
     raise unknown
+
+
+def _check_keeps_dtype(module: nn.Module, name: str, width: int, settings: ProbeSettings) -> None:
+    """Refuses a norm whose parameters, which have another dtype than its input, promote its output."""
+    probe = Probe(_OPERATIONS, settings, is_long=True)
+    copied = probe.copy(module, {})
+    for each, parameter in module.named_parameters():
+        copied._parameters[each] = nn.Parameter(probe.random(width).to(parameter.dtype), requires_grad=False)
+    output = probe.run(copied, _call_with(probe.random(BATCH, 1, width)))
+    if not isinstance(output, Tensor) or output.dtype != settings.dtype:
+        raise NotFusable(f"{name} has weights of another dtype than its input")
 
 
 def _call_with(x: Tensor) -> Call:

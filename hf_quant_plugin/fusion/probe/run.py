@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...nn.layer import QuantLayer
 from ..calls import Call, NotFusable
-from .copies import Stub, copy_module, is_small, make_linear_stub
+from .copies import AttributeSnapshot, Stub, copy_module, is_small, make_linear_stub
 from .trace import Trace
 
 BATCH = 2
@@ -111,11 +111,11 @@ class Probe:
 
     def run(self, copied: nn.Module, call: Call) -> object:
         """Runs the copy's own forward under the trace, and returns its result."""
-        before = dict(vars(copied))
+        snapshot = AttributeSnapshot(copied)
         call = call.with_values({call.hidden_name: call.hidden.clone()})  # the code may change its input in place
         with self.trace:
             result = call.run(copied.forward)
-        if len(before) != len(vars(copied)) or any(vars(copied)[name] is not value for name, value in before.items()):
+        if snapshot.has_changed():
             raise NotFusable("it keeps state between calls")
         return result
 

@@ -30,9 +30,9 @@ class Survey:
 
 
 def survey_model(model: PreTrainedModel, watched: Collection[nn.Module]) -> Survey:
-    """Runs a prompt of two tokens, and then one more token if the model has a cache."""
+    """Runs a prompt of two tokens, and then one more token if the model has a cache. Run it isolated."""
     survey = Survey()
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    with torch.random.fork_rng([]):
         copied = _copy_and_watch(model, model.dtype, watched, survey)
         vars(copied)["config"] = copy.copy(model.config)
         ids = torch.zeros(1, 2, dtype=torch.long)
@@ -41,7 +41,8 @@ def survey_model(model: PreTrainedModel, watched: Collection[nn.Module]) -> Surv
             return survey
         caching = {"use_cache": True} if "use_cache" in inspect.signature(copied.forward).parameters else {}
         output = copied(input_ids=ids, attention_mask=torch.ones_like(ids), **caching)
-        if name := next((each for each in ("cache", "past_key_values") if each in output), None):
+        # Asking an output whether it has an old name, with `in`, logs a deprecation.
+        if name := next((each for each in ("cache", "past_key_values") if each in list(output.keys())), None):
             past = {"past_key_values" if takes_old_cache(copied) else name: output[name]}
             copied(input_ids=ids[:, :1], attention_mask=ids.new_ones(1, 3), **caching, **past)
     return survey

@@ -6,6 +6,7 @@ the probe, before it runs.
 """
 
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -55,7 +56,13 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_recording:
             self._record(_OPERATOR_VARIANT.sub(r"\1", func.__name__.strip("_")), args, kwargs)
-        return func(*args, **kwargs)
+        # What torch does inside an operation is none of the module's code, and following it would be slow.
+        profile_function = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            sys.setprofile(profile_function)
 
     def _record(self, name: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         if name == "dropout" and kwargs.get("training") and kwargs.get("p"):
@@ -63,11 +70,11 @@ class Trace(TorchFunctionMode):
         if name in _LAYOUT_OPERATIONS:
             return
         if name not in self.allowed:
-            raise NotFusable(f"it uses {name}")
+            raise NotFusable(f"its code calls {name}, an operation that fusion does not support there")
         values = (*args, *kwargs.values())
         tensors = [value for value in values if isinstance(value, Tensor)]
         if name != SDPA and not all(tensor.is_floating_point() for tensor in tensors):
-            raise NotFusable("it computes with positions or a mask")
+            raise NotFusable("its code does arithmetic on positions or on a boolean mask")
         constants = tuple(float(value) for value in values if type(value) is int or type(value) is float)
         self.steps.append(Step(name, constants, tuple(tuple(tensor.shape) for tensor in tensors)))
 

@@ -29,7 +29,7 @@ def bind_block(plan: BlockPlan, block: nn.Module, call: Call) -> Runner:
 
     def run(slots: Slots) -> object:
         inner = fill_arguments(slots)
-        if not attention.run(slots[hidden], inner):
+        if attention.run(slots[hidden], inner) is DECLINED:
             return DECLINED
         inner["<output>"] = run_second_half(inner["<output>"])
         return fill_result(inner | slots if returns_arguments else inner)

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sized
 from operator import attrgetter, getitem, is_, itemgetter
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...compat.experts import unwrapped
 from ...nn.layer import QuantLayer
 from ..modules import is_config, original_class, own_attributes
-from .obstacles import GLOBAL_HOOKS
+from .obstacles import GLOBAL_HOOKS, LAYER_METHODS, dense_parameters
 
-_get_forward = attrgetter("forward")
+_get_format = attrgetter("dtype", "shape")
 
 
 class Guard:
@@ -32,15 +33,38 @@ class Guard:
         self.inner_modules = list(module.modules())[1:]
         for inner in self.inner_modules:
             self._watch_module(inner)
+        self._watch_classes(module)
+        self._watch_dense_parameters()
         self.sizes = list(map(len, self.sized))
         self.values = list(map(getitem, self.tables, self.keys))
-        self.inner_types = list(map(type, self.inner_modules))
+        self.type, self.inner_types = type(module), list(map(type, self.inner_modules))
 
         configs = (value for each in module.modules() for value in own_attributes(each).values() if is_config(value))
         self.configs = list({id(config): vars(config) for config in map(unwrapped, configs)}.values())
         self.settings = [dict(each) for each in self.configs]
-        self.classes = list({original_class(each) for each in module.modules()})
-        self.forwards = list(map(_get_forward, self.classes))
+
+    def _watch_classes(self, module: nn.Module) -> None:
+        """Watches what no probe runs, and so is not among a plan's dependencies: fused classes and packed layers."""
+        methods = {(original_class(module), "forward")}  # its signature names the arguments
+        methods |= {(type(inner), "__call__") for inner in self.inner_modules}
+        for kind in set(map(type, module.modules())):
+            if issubclass(kind, QuantLayer):
+                methods |= {(kind, name) for name in LAYER_METHODS}
+            elif "_unfused" in vars(kind):
+                methods.add((kind, "forward"))
+                self.sized.append(vars(kind))
+        self.classes, self.method_names = zip(*methods, strict=True)
+        self.methods = list(map(getattr, self.classes, self.method_names))
+
+    def _watch_dense_parameters(self) -> None:
+        """Assigning to a parameter's `data` keeps the parameter, and may change all that the kernel needs of it."""
+        parameters = (each for inner in self.inner_modules for each in dense_parameters(inner).values())
+        self.parameters = [each for each in parameters if type(each) is nn.Parameter and each.layout == torch.strided]
+        self.formats = self._read_formats()
+
+    def _read_formats(self) -> list[object]:
+        parameters = self.parameters
+        return [*map(_get_format, parameters), *map(Tensor.stride, parameters), *map(Tensor.data_ptr, parameters)]
 
     def _watch_entries(self, table: Mapping[str, object], keys: list[str]) -> None:
         present = [key for key in keys if key in table]
@@ -55,8 +79,9 @@ class Guard:
         attributes = vars(inner)
         self.sized += [attributes, inner._forward_hooks, inner._forward_pre_hooks]
         self._watch_entries(attributes, ["training", "_parameters", "_forward_hooks", "_forward_pre_hooks", "forward"])
-        if isinstance(inner, QuantLayer):  # the kernel reads its tensors afresh on each call
-            self._watch_entries(attributes, ["quant"])
+        if isinstance(inner, QuantLayer):  # the kernel reads its packed tensors afresh on each call
+            self._watch_entries(attributes, ["quant", "bias"])
+            self._watch_entries(inner._parameters, ["bias"])
         else:
             self._watch_entries(attributes, ["_modules", *own_attributes(inner)])
             self._watch_table(inner._modules)
@@ -73,7 +98,15 @@ class Guard:
                 and self.get_own(attributes) == self.own_values
                 and self.configs == self.settings
                 and list(map(type, self.inner_modules)) == self.inner_types
-                and list(map(_get_forward, self.classes)) == self.forwards
+                and type(module) is self.type
+                and list(map(getattr, self.classes, self.method_names)) == self.methods
+                and self._read_formats() == self.formats
             )
-        except (KeyError, RuntimeError, TypeError, ValueError):  # an entry is gone, or == met a new tensor
+        except (
+            AttributeError,
+            KeyError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ):  # an entry is gone, or == met a new tensor
             return False

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...kernels import cpu
 from ...kernels.cpu import fused
 from ...tensor.weight import row_slabs
+from .obstacles import find_fault_for_kernel
 
 _MOST_NATIVE_ROWS = 16
 _SLAB_ELEMENTS = 1 << 21
@@ -21,16 +22,32 @@ def _torch_is_fast(dtype: torch.dtype) -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def multiply_dense_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Returns `x @ weight.T + bias`, or None if torch should compute it."""
-    is_plain = type(x) is Tensor and type(weight) is nn.Parameter and x.is_cpu and weight.is_cpu
-    if not is_plain or x.dtype != weight.dtype or x.dtype not in (torch.float16, torch.bfloat16):
+def multiply_dense_head(x: Tensor, head: nn.Linear) -> Tensor | None:
+    """Returns `head(x)`, or None if torch should compute it."""
+    if type(x) is not Tensor or x.dtype not in (torch.float16, torch.bfloat16) or not x.is_cpu:
         return None
-    if x.shape[-1:] != weight.shape[1:] or not weight.is_contiguous():
+    weight, bias = head.weight, head.bias
+    if x.layout != torch.strided or x.is_nested or not _is_readable(weight, x.dtype) or not _runs_stock_code():
+        return None
+    if x.shape[-1:] != weight.shape[1:] or not weight.numel():
+        return None
+    if bias is not None and not (_is_readable(bias, x.dtype) and bias.shape == weight.shape[:1]):
         return None
     if x.shape[:-1].numel() <= _MOST_NATIVE_ROWS:
         return fused.dense(x, weight, bias)
     return None if _torch_is_fast(x.dtype) else _multiply_in_fp32_slabs(x, weight, bias)
+
+
+def _is_readable(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        type(tensor) is nn.Parameter and tensor.dtype == dtype and tensor.is_cpu and not find_fault_for_kernel(tensor)
+    )
+
+
+def _runs_stock_code() -> bool:
+    """Whether `nn.Linear.forward`, and the function that it calls, are still torch's own."""
+    is_stock_forward = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    return is_stock_forward and nn.functional.linear is torch._C._nn.linear
 
 
 def _multiply_in_fp32_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from ...kernels.cpu import fused
 from ..calls import Call, Slots
 from ..plan import MlpPlan
 from .norm import Residual
-from .runner import Runner
+from .runner import Runner, decline
 
 _GPU_ACTIVATIONS = ("silu", "gelu_tanh")
 
@@ -20,7 +20,14 @@ def make_branch(plan: MlpPlan, module: nn.Module, residual: Residual | None = No
 
 def bind_mlp(plan: MlpPlan, module: nn.Module, call: Call) -> Runner:
     branch, hidden = make_branch(plan, module), call.hidden_name
-    return lambda slots: fused.branch(slots[hidden], branch)
+
+    def run(slots: Slots) -> object:
+        try:
+            return fused.branch(slots[hidden], branch)
+        except ValueError as error:  # the kernel checks its tensors before it starts
+            return decline(error)
+
+    return run
 
 
 def bind_mlp_on_gpu(plan: MlpPlan, module: nn.Module, call: Call) -> Runner | None:
