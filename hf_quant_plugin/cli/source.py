@@ -18,6 +18,7 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..compat.loader import is_custom_code
 from ..config import QuantConfig
 from ..data.tokenizer import load_tokenizer
+from ..integration import remote_code
 from ..integration.checks import check_limits
 from ..integration.plan import EVERYTHING
 from ..integration.registration import remove_notice
@@ -131,7 +132,8 @@ class Source:
         """The config of the dense model."""
         if self.format == "onnx":
             raise ValueError(f"{self.name} is an ONNX export, for ONNX Runtime. Use the model that it was made from.")
-        config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
+        with remote_code.repairing():
+            config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
         remove_notice(config)
         vars(config).pop("quantization_config", None)
         return config
@@ -160,7 +162,7 @@ class Source:
         """The dense model on the meta device, where it takes no memory."""
         check_limits(self.config)
         options = {} if self.flags.dtype == "auto" else {"dtype": getattr(torch, self.flags.dtype)}
-        with torch.device("meta"):
+        with remote_code.building_empty() if self._find_remote_auto_class("") else torch.device("meta"):
             if self._is_auto_class:
                 options |= {"trust_remote_code": self.flags.trust_remote_code, "code_revision": self._code_revision}
                 return self.model_class.from_config(deepcopy(self.config), **options)

@@ -46,6 +46,8 @@ _AUTO = "transformers.quantizers.auto"
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 _NO_LOADING = "no model can be loaded with this package"
+_NO_OLD_NAMES = "remote code that imports what transformers has removed cannot be loaded"
+_NO_REMOTE_CODE = "a model with code of its own cannot be loaded"
 _UNREPORTED_MERGE = "it rounds to nearest, which loses most of a small adapter, and does not report the error"
 
 PATCHES = {
@@ -201,6 +203,79 @@ PATCHES = {
         "It branches on the positions, so a rotary module's `forward` is replaced while ONNX is traced.",
         "a model whose rotary frequencies follow the positions cannot be exported to ONNX",
     ),
+    # transformers, for remote code that this package loads.
+    "remote_auto_load": Patch(
+        "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
+        Scope.PROCESS,
+        "Notes that a load has a `QuantConfig` before any remote code is fetched. Each Auto class has a copy.",
+        "old remote code gets its old names and config only when it is loaded from a quantized checkpoint",
+    ),
+    "remote_config_class": Patch(
+        "transformers.models.auto.configuration_auto:get_class_from_dynamic_module",
+        Scope.PROCESS,
+        "Gives such a load a repaired subclass of the remote config.",
+        "an old remote config may fail as it is read",
+    ),
+    "remote_model_class": Patch(
+        "transformers.models.auto.auto_factory:get_class_from_dynamic_module",
+        Scope.PROCESS,
+        "Gives such a load a repaired subclass of the remote model.",
+        _NO_OLD_NAMES,
+    ),
+    "remote_requirements": Patch(
+        "transformers.dynamic_module_utils:get_imports",
+        Scope.PROCESS,
+        "transformers demands every package that remote code mentions, even in a function that is never called.",
+        "remote code needs the packages that only its optional functions import",
+    ),
+    "remote_import": Patch(
+        "transformers.dynamic_module_utils:get_class_in_module",
+        Scope.PROCESS,
+        "Imports a private copy of remote code that needs names which transformers has removed or changed.",
+        _NO_OLD_NAMES,
+    ),
+    "remote_direct_load": Patch(
+        f"{_MODEL}.from_pretrained",
+        Scope.PROCESS,
+        "Repairs a custom class that is loaded without an Auto class.",
+        "old model code is built as it should be only by the Auto classes",
+    ),
+    "remote_submodel": Patch(
+        f"{_MODEL}.__init__",
+        Scope.PROCESS,
+        "Repairs the submodels that a repaired model builds.",
+        "old remote code may fail as it is built",
+        names=("name_or_path",),
+    ),
+    "remote_subconfig": Patch(
+        "transformers.configuration_utils:PreTrainedConfig.__init__",
+        Scope.PROCESS,
+        "Repairs the configs that a repaired config makes for its parts.",
+        "an old config with several parts may fail as it is read",
+        names=("__post_init__",),
+        only_on=5,
+    ),
+    "remote_build": Patch(
+        f"{_MODEL}.from_pretrained",
+        Scope.MODEL,
+        "`get_init_context` is overridden, so that only parameters are built on `meta`.",
+        _NO_REMOTE_CODE,
+        names=("get_init_context",),
+    ),
+    "remote_unsaved_tensors": Patch(
+        f"{_MODEL}._move_missing_keys_from_meta_to_device",
+        Scope.MODEL,
+        "It would leave the tensors that are not in the checkpoint uninitialised.",
+        _NO_REMOTE_CODE,
+        only_on=5,
+    ),
+    "remote_unsaved_tensors_4": Patch(
+        f"{_MODEL}._move_missing_keys_from_meta_to_cpu",
+        Scope.MODEL,
+        "It would leave the tensors that are not in the checkpoint uninitialised.",
+        _NO_REMOTE_CODE,
+        only_on=4,
+    ),
     # PEFT, which has no hook for another quantizer.
     "peft_weight": Patch(
         "peft.tuners.tuners_utils:BaseTunerLayer.weight",
@@ -328,13 +403,16 @@ def require(key: str) -> None:
         raise RuntimeError(describe_loss(key))
 
 
-def wrap(key: str, wrapper: Callable[..., object]) -> None:
-    """Replaces a function, method or property with `wrapper(original, *args, **kwargs)`, for the whole process."""
+def wrap(key: str, wrapper: Callable[..., object], owner: object = None) -> None:
+    """Replaces a function, method or property with `wrapper(original, *args, **kwargs)`, for the whole process.
+
+    `owner` is a class that has a copy of the target, to be changed in its place.
+    """
     if not check(key):
         return
     module, _, path = PATCHES[key].target.partition(":")
     owner_path, _, name = path.rpartition(".")
-    owner = resolve_name(f"{module}:{owner_path}")
+    owner = owner or resolve_name(f"{module}:{owner_path}")
     member = inspect.getattr_static(owner, name, None)
     original = _function_of(member)
     if not callable(original):

@@ -3,7 +3,7 @@
 from functools import cache
 
 from ..compat import experts
-from . import atomic_save, distributed, peft, registration, routing
+from . import atomic_save, distributed, peft, registration, remote_code, routing
 from .quantizer import Quantizer
 
 
@@ -15,4 +15,5 @@ def install() -> None:
     distributed.register()
     experts.register()
     atomic_save.register()
+    remote_code.register()
     peft.register()

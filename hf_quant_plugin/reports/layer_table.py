@@ -38,6 +38,7 @@ class Report:
     layers: tuple[LayerReport, ...]
     method: str | None
     bytes: int  # of all the model's parameters
+    repairs: tuple[str, ...] = ()  # what was done to run remote code that was written for an older transformers
 
     @property
     def bits_per_weight(self) -> float | None:
@@ -80,7 +81,8 @@ class Report:
         if bits := self.bits_per_weight:
             summary += f"; {self.method}, {bits:.2f} bits for each quantized weight"
         notes = [f"[{number}] {note}" for note, number in note_numbers.items()]
-        return [head, *rows], [*notes, summary]
+        repairs = [f"Old model code: {repair}" for repair in self.repairs]
+        return [head, *rows], [*notes, *repairs, summary]
 
 
 def _group_alike(layers: Sequence[LayerReport]) -> list[tuple[str, list[LayerReport]]]:

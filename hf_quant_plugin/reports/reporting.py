@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import fusion
+from ..integration.remote_code import list_repairs
 from ..kernels.backends import kernel_name
 from ..nn.convert import DENSE_KINDS
 from ..nn.experts import QuantExperts
@@ -61,4 +62,5 @@ def report(model: nn.Module) -> Report:
         tuple(layers),
         owner.hf_quantizer.quantization_config.method if reasons is not None else None,
         sum(parameter.nbytes for parameter in model.parameters()),
+        list_repairs(model),
     )

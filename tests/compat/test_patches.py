@@ -107,7 +107,7 @@ def execute_then_remove(loader, module, execute=SourceFileLoader.exec_module):
         remove_targets("peft")
 
 SourceFileLoader.exec_module = execute_then_remove
-import transformers.modeling_layers  # which imports one of the targets
+import transformers.modeling_layers, transformers.generation.utils  # which import some of the targets
 remove_targets("transformers")
 import hf_quant_plugin
 assert "peft" not in sys.modules

@@ -10,7 +10,8 @@ from support.remote_model.configuration_decay import DecayConfig
 from support.remote_model.modeling_decay import DecayForCausalLM
 from transformers import AutoModelForCausalLM
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, report
+from hf_quant_plugin.integration.remote_code.subclasses import original_class
 
 DECAY = "blocks.1.time_decay"
 
@@ -108,8 +109,9 @@ def test_beam_search_does_not_mix_up_its_state(published):
 
 def test_the_repairs_stay_on_the_loaded_model(published):
     model = load_remote(published[0], bits=4)
-    original = type(model).__bases__[0]
+    original = original_class(type(model))
     assert not hasattr(original, "generate") and original._tied_weights_keys == ["head.weight"]
+    assert "Old model code: kept the values from __init__ of: half_width" in repr(report(model))
 
 
 def test_other_values_under_the_name_are_refused(published, tmp_path):
