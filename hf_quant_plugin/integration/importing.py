@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from ..compat.call import current_request
+from ..compat.call import Request, current_request
 from ..compat.loader import ignore_unexpected
 from ..compat.ties import tied_names
 from ..config import IMPORTED, QuantConfig, matches, merge_configs, without_options
@@ -23,7 +23,7 @@ from ..formats import native
 from ..formats.settings import Foreign
 from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe
-from ..structure.stacks import stack_name
+from ..structure.stacks import StackLayout, stack_name
 from ..tensor.codebooks import CODEBOOKS
 from ..tensor.scheme import UNIFORM
 from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme
@@ -54,21 +54,25 @@ class ImportingQuantizer(Quantizer):
                 "save_pretrained, and shard that."
             )
         with torch.device("cpu"):
-            index = dict(request.state_dict or native.read_index(request.files))
-            tensors = request.state_dict or _map_tensors(request.files)
-            reading = Reading(model, self.foreign, tensors, request.key_mapping)
-            dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
-            descriptors = {f"{name}.weight": describe(w, w.tensors(), version=2) for name, w in reading.weights.items()}
-            request = conversions.with_joined_index(model, request, dense, reading.index() | descriptors)
-        self._check_skip(reading.weights)
-        _untie_if_half_packed(model, reading.weights, request.state_dict or ())
-        self._record_schemes(model, reading.weights)
+            request, weights = self._read(model, request)
+        self._check_skip(weights)
+        _untie_if_half_packed(model, weights, request.state_dict or ())
+        self._record_schemes(model, weights)
         self._loading = PackedLoading(model, self.quantization_config, request)
-        ignore_unexpected(model, _endings_of_used_tensors(reading))
-        for name, weight in reading.weights.items():
+        for name, weight in weights.items():
             model.get_submodule(name).hold(weight.tensors())
         layers = (module for module in model.modules() if isinstance(module, QuantLayer))
         self._hooks = [layer.register_state_dict_post_hook(_hide_packed_tensors) for layer in layers]
+
+    def _read(self, model: PreTrainedModel, request: Request) -> tuple[Request, Mapping[str, QuantWeight]]:
+        """Returns the packed weights by layer, after a request whose state dict has a native checkpoint's headers."""
+        index = dict(request.state_dict or native.read_index(request.files))
+        tensors = request.state_dict or _map_tensors(request.files)
+        reading = Reading(model, self.foreign, tensors, request.key_mapping)
+        dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
+        packed = native_index(reading.weights, reading.layouts)
+        ignore_unexpected(model, _endings_of_used_tensors(reading))
+        return conversions.with_joined_index(model, request, dense, packed), reading.weights
 
     def _check_skip(self, packed_layers: Collection[str]) -> None:
         for pattern in self._skip:
@@ -107,6 +111,15 @@ def _config_for(foreign: Foreign, passed: QuantConfig) -> QuantConfig:
         )
     saved = QuantConfig(method=IMPORTED, bits=foreign.bits, group_size=foreign.group_size, symmetric=foreign.symmetric)
     return merge_configs(saved, without_options(passed, "method", "skip"))
+
+
+def native_index(weights: Mapping[str, QuantWeight], layouts: Mapping[str, StackLayout]) -> dict[str, Tensor]:
+    """Returns the headers that a native checkpoint would have for these layers, some of which are stacks."""
+    index = {f"{name}.layout": torch.tensor(layout, dtype=torch.int32) for name, layout in layouts.items()}
+    for name, weight in weights.items():
+        index[f"{name}.weight"] = describe(weight, weight.tensors(), version=2)
+        index |= {f"{name}.{leaf}": tensor for leaf, tensor in weight.to("meta").tensors().items()}
+    return index
 
 
 def _map_tensors(files: Sequence[str]) -> dict[str, Tensor]:

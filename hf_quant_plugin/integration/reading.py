@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -180,12 +179,3 @@ class Reading:
                 f"{name} cannot be made from the {len(sources)} packed layers {sources[0]} to {sources[-1]}. "
                 "Are all its parts packed, are the files whole, and are the sizes in config.json right?"
             )
-
-    def index(self) -> dict[str, Tensor]:
-        """Returns the headers that a native checkpoint would have for these weights."""
-        index = {f"{name}.layout": torch.tensor(layout, dtype=torch.int32) for name, layout in self.layouts.items()}
-        for name, weight in self.weights.items():
-            descriptor = [weight.out_features, weight.in_features, weight.bits, weight.group_size]
-            index[f"{name}.weight"] = torch.tensor(descriptor, dtype=torch.int32)
-            index |= {f"{name}.{leaf}": tensor for leaf, tensor in weight.to("meta").tensors().items()}
-        return index
