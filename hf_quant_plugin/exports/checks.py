@@ -1,11 +1,13 @@
 """The refusals that every writer makes."""
 
+from collections.abc import Iterable
 from itertools import chain
 
 from torch import nn
 
 from ..formats import exporters
 from ..formats.contents import LayerKind, Unfit
+from ..methods import METHODS
 from ..tensor.weight import QuantWeight
 
 
@@ -13,15 +15,31 @@ def check_layer(format: str, name: str, weight: QuantWeight, kind: LayerKind) ->
     """Raises unless the format holds the layer called `name` without loss."""
     exporter = exporters()[format]
     try:
+        if weight.codebook not in exporter.codebooks:
+            raise Unfit(_describe_foreign_codebook(weight.codebook, exporter.codebooks))
         if weight.input_scale is not None and not exporter.holds_input_scales:
-            holders = " or ".join(repr(other) for other, each in exporters().items() if each.holds_input_scales)
-            raise Unfit(
-                "has an input scale, as method='sinq', the default without calibration, gives. Quantize with "
-                f"method={exporter.default_method!r}, 'awq', 'gptq' or 'tuned', or export to {holders}"
-            )
+            raise Unfit(_describe_input_scale(weight.codebook, exporter.default_method))
         exporter.check_layer(weight, kind)
     except Unfit as fault:
         raise ValueError(f"Cannot export to {format!r} without loss: {name} {fault}.") from None
+
+
+def _describe_foreign_codebook(codebook: str, known: Iterable[str]) -> str:
+    holders = " or ".join(repr(name) for name, each in exporters().items() if codebook in each.codebooks)
+    other_way = f"export to {holders}" if holders else "keep it with save_pretrained"
+    return f"has the {codebook!r} codebook. Quantize with codebook={' or '.join(map(repr, known))}, or {other_way}"
+
+
+def _describe_input_scale(codebook: str, default_method: str) -> str:
+    with_data = [name for name, method in METHODS.items() if method.needs_data and codebook in method.codebooks]
+    *methods, last = map(repr, (default_method, *with_data))
+    holders = [
+        repr(name) for name, each in exporters().items() if each.holds_input_scales and codebook in each.codebooks
+    ]
+    return (
+        "has an input scale, as method='sinq', the default without calibration, gives. Quantize with "
+        f"method={', '.join(methods)} or {last}" + (f", or export to {' or '.join(holders)}" if holders else "")
+    )
 
 
 def check_in_memory(model: nn.Module, with_buffers: bool = False) -> None:

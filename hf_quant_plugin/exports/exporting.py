@@ -34,6 +34,11 @@ class _Writer(Protocol):
     def check_architecture(self, model: PreTrainedModel) -> None:
         """Makes the refusals that need no weights, so `model` may be on the meta device."""
 
+    def check_plan(
+        self, model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int
+    ) -> None:
+        """Makes the refusals that need only the sizes and schemes of the layers."""
+
     def prepare(self, model: nn.Module, format: str) -> Callable[[Path], None]:
         """Checks that the format holds the model, and returns a function that writes it into an empty folder."""
 
@@ -74,6 +79,18 @@ def check_architecture(format: str, model: PreTrainedModel) -> None:
     _writer(_resolve_format(format)).check_architecture(model)
 
 
+def check_plan(format: str, model: PreTrainedModel, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
+    """Raises what `export` would once `model` was quantized. It is dense, and may be on the meta device.
+
+    Args:
+        blanks: the weights that would be packed, by the name of their layer or stack.
+        group_size: that of the `QuantConfig`.
+    """
+    format = _resolve_format(format)
+    check_architecture(format, model)
+    _writer(format).check_plan(model, format, blanks, group_size)
+
+
 def _resolve_format(format: object) -> str:
     name, names = str(format).lower().replace("_", "-"), list(exporters())
     if name not in names:
@@ -87,9 +104,11 @@ def _writer(format: str) -> _Writer:
 
 def _add_tokenizer(model: PreTrainedModel, folder: Path) -> None:
     try:
-        save_tokenizer(load_tokenizer(None, model, **model.hf_quantizer.source_options), folder)
+        tokenizer = load_tokenizer(None, model, **model.hf_quantizer.source_options)
     except ValueError:
         warn_once(f"{model.name_or_path!r} has no tokenizer to export. Add one with tokenizer.save_pretrained(path).")
+    else:
+        save_tokenizer(tokenizer, folder)
 
 
 def _add_processor_files(model: PreTrainedModel, folder: Path) -> None:

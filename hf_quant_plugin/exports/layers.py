@@ -1,22 +1,24 @@
 """Lists a model's tensors under the names of its architecture's published checkpoints, which other tools expect."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..formats.contents import LayerKind
+from ..formats.contents import LayerKind, expert_set_of
 from ..formats.rows import gather_rows
 from ..integration import conversions
 from ..nn.convert import LINEAR_KINDS, is_transposed
 from ..nn.experts import QuantExperts
 from ..nn.layer import QuantLayer
 from ..nn.packed_module import ANCHOR
-from ..structure.stacks import stack_name
+from ..structure.stacks import StackLayout, find_stacks, stack_name
 from ..structure.vocabulary import find_output_embeddings
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 
@@ -25,11 +27,13 @@ class OutgoingWeight(NamedTuple):
     name: str  # of the layer, in the files
     weight: QuantWeight
     kind: LayerKind
+    module_names: tuple[str, ...]  # of the model's layers that it is made from, or of its set of experts
 
 
 class _Part(NamedTuple):
     """A matrix of the model: a packed layer, or one expert of a stack."""
 
+    module_name: str
     layer: QuantLayer
     expert: int | None
     height: int
@@ -48,6 +52,11 @@ def kind_of(model: PreTrainedModel, layer: nn.Module) -> LayerKind:
     return "conv1d" if is_transposed(layer) else "linear"
 
 
+def _make_stack_probe(layout: StackLayout, first_row: int = 0) -> Tensor:
+    probe = conversions.probe(first_row, layout.experts, layout.rows)
+    return probe.mT if layout.transposed else probe
+
+
 def _make_probes(siblings: Mapping[str, QuantLayer]) -> tuple[dict[str, Tensor], list[_Part]]:
     """Returns stand-ins for the layers' dense weights, which number the rows through the parts that are returned."""
     probes: dict[str, Tensor] = {}
@@ -56,12 +65,11 @@ def _make_probes(siblings: Mapping[str, QuantLayer]) -> tuple[dict[str, Tensor],
         first_row = sum(part.height for part in parts)
         if isinstance(layer, QuantExperts):
             layout = layer.layout
-            probe = conversions.probe(first_row, layout.experts, layout.rows)
-            probes[stack_name(name)] = probe.mT if layout.transposed else probe
-            parts += [_Part(layer, expert, layout.rows) for expert in range(layout.experts)]
+            probes[stack_name(name)] = _make_stack_probe(layout, first_row)
+            parts += [_Part(name.rpartition(".")[0], layer, expert, layout.rows) for expert in range(layout.experts)]
         else:
             probes[f"{name}.weight"] = conversions.probe(first_row, layer.quant.out_features)
-            parts.append(_Part(layer, None, layer.quant.out_features))
+            parts.append(_Part(name, layer, None, layer.quant.out_features))
     return probes, parts
 
 
@@ -75,6 +83,16 @@ def _convert_siblings(model: PreTrainedModel, siblings: Mapping[str, QuantLayer]
     def get_part(number: int) -> QuantWeight:
         return parts[number].weight()
 
+    for name, rows in _find_rows(model, probes).items():
+        sources = [parts[number] for number in torch.bucketize(rows, ends, right=True).unique().tolist()]
+        module_names = tuple(dict.fromkeys(part.module_name for part in sources))
+        weight = gather_rows(name, get_part, heights, rows)
+        yield OutgoingWeight(name, weight, kind_of(model, sources[0].layer), module_names)
+
+
+def _find_rows(model: PreTrainedModel, probes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the numbers of the probes' rows that make up each linear layer of the files."""
+    found = {}
     for key, probe in conversions.outgoing(model, probes).items():
         route = conversions.route_of(probe)
         if not route or route.transposed or route.rows.dim() != 1 or not key.endswith(".weight"):
@@ -82,8 +100,22 @@ def _convert_siblings(model: PreTrainedModel, siblings: Mapping[str, QuantLayer]
                 f"Cannot export {' and '.join(probes)}: this architecture's checkpoints do not store such weights as "
                 "linear layers, so no reader would unpack them. Name them in skip."
             )
-        name, first_part = key.removesuffix(".weight"), parts[int((ends <= route.rows[0]).sum())]
-        yield OutgoingWeight(name, gather_rows(name, get_part, heights, route.rows), kind_of(model, first_part.layer))
+        found[key.removesuffix(".weight")] = route.rows
+    return found
+
+
+def split_planned_stacks(model: PreTrainedModel, blanks: Mapping[str, QuantWeight]) -> dict[str, QuantWeight]:
+    """Takes blanks by the names of a dense model's stacks, and returns one for each expert's layer in the files."""
+    stacks, layers = find_stacks(model), {}
+    by_holder: dict[str, list[str]] = defaultdict(list)
+    for name in blanks:
+        by_holder[name.rpartition(".")[0]].append(name)
+    for names in by_holder.values():
+        starts = list(accumulate((stacks[name].experts * stacks[name].rows for name in names), initial=0))
+        probes = {name: _make_stack_probe(stacks[name], start) for name, start in zip(names, starts, strict=False)}
+        for layer, rows in _find_rows(model, probes).items():
+            layers[layer] = blanks[names[bisect(starts, int(rows[0])) - 1]].rows(slice(len(rows)))
+    return layers
 
 
 def packed_weights(model: PreTrainedModel) -> Iterator[OutgoingWeight]:
@@ -121,3 +153,25 @@ def dense_layers(model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> set[s
         if key.endswith(".weight") and tensor.dim() == 2 and tensor.data_ptr() not in tables
     }
     return in_files | {name for name, module in modules.items() if isinstance(module, LINEAR_KINDS)}
+
+
+def dense_embeddings(model: PreTrainedModel) -> set[str]:
+    """Names the embeddings that are not packed, as the model and the files do."""
+    tables = {
+        f"{name}.weight": module.weight.to("meta")
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Embedding) and not isinstance(module, QuantLayer)
+    }
+    return {key.removesuffix(".weight") for key in (*tables, *conversions.outgoing(model, tables))}
+
+
+def dense_stacks(model: PreTrainedModel) -> set[str]:
+    """Names each set of experts with a dense stack, in the model and the files.
+
+    Readers call the set "experts" even where the stacks have holders of their own, as "input_linear.weight" does.
+    """
+    stacks = {name: model.get_parameter(name).to("meta") for name in find_stacks(model)}
+    return {
+        expert_set_of(key.removesuffix(".weight")) or f"{key.rsplit('.', 2)[0]}.experts"
+        for key in (*stacks, *conversions.outgoing(model, stacks))
+    }

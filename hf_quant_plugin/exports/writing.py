@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,14 +14,17 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from ..compat.portable import with_older_rope_keys
 from ..formats import exporters
-from ..formats.contents import Contents, LayerKind, PackedLayer
+from ..formats.contents import Contents, PackedLayer
 from ..formats.settings import Rounding
 from ..integration import registration, remote_code
 from ..log import warn_once
 from ..nn.layer import QuantLayer
 from ..structure.roles import quantized_part
+from ..structure.stacks import find_stacks
+from ..tensor.codebooks import CODEBOOKS
+from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight
-from . import layers
+from . import global_scales, layers
 from .checks import check_in_memory, check_layer
 
 _SHARD_BYTES = 400_000_000  # one file's tensors are in memory at once
@@ -28,6 +32,23 @@ _SHARD_BYTES = 400_000_000  # one file's tensors are in memory at once
 
 def check_architecture(model: PreTrainedModel) -> None:
     """These formats hold any architecture whose layers they hold."""
+
+
+def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
+    """Raises what `prepare` would once the dense `model` had these layers and stacks packed."""
+    encoder, stacks = exporters()[format].encoder, find_stacks(model)
+    assert encoder
+    planned = [
+        layers.OutgoingWeight(name, blank, layers.kind_of(model, model.get_submodule(name)), (name,))
+        for name, blank in blanks.items()
+        if name not in stacks
+    ]
+    experts = layers.split_planned_stacks(model, {name: blanks[name] for name in blanks if name in stacks})
+    planned += [layers.OutgoingWeight(name, blank, "linear", ()) for name, blank in experts.items()]
+    for layer in planned:
+        check_layer(format, layer.name, layer.weight, layer.kind)
+    packed = {layer.name: _describe_layer(layer, group_size) for layer in planned}
+    encoder.make_config(Contents(packed, dense=(), dtype=model.dtype))  # it may have one setting for all layers
 
 
 def prepare(model: nn.Module, format: str) -> Callable[[Path], None]:
@@ -42,7 +63,10 @@ def prepare(model: nn.Module, format: str) -> Callable[[Path], None]:
     def tensors_by_layer() -> Iterator[dict[str, Tensor]]:
         yield from ({key: tensor} for key, tensor in dense.items())
         for layer in layers.packed_weights(quantized):
-            yield {f"{layer.name}.{leaf}": tensor for leaf, tensor in encoder.encode(layer.weight, contents).items()}
+            weight, global_scale = layer.weight, contents.packed[layer.name].global_scale
+            if global_scale is not None:
+                weight = global_scales.with_global_scale(weight, global_scale)
+            yield {f"{layer.name}.{leaf}": tensor for leaf, tensor in encoder.encode(weight, contents).items()}
 
     def write(folder: Path) -> None:
         _save_configs(quantized, settings, contents, folder)
@@ -65,32 +89,48 @@ def _check_self_contained(model: nn.Module, quantized: PreTrainedModel) -> None:
         remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer.write_counts_at_load)
 
 
-def _describe_layer(weight: QuantWeight, kind: LayerKind, usual_group_size: int) -> PackedLayer:
+def _describe_layer(layer: layers.OutgoingWeight, usual_group_size: int) -> PackedLayer:
+    weight = layer.weight
+    is_chosen_size = weight.group_size == (
+        usual_group_size if weight.codebook == UNIFORM else CODEBOOKS[weight.codebook].group_size
+    )
     if weight.shares_scales:
         group_size = weight.out_features // len(weight.scale)
-    elif weight.group_size == weight.in_features != usual_group_size:
+    elif weight.group_size == weight.in_features and not is_chosen_size:
         group_size = -1  # so that per-channel layers of different widths have the same rounding
     else:
         group_size = weight.group_size
     return PackedLayer(
-        kind=kind,
+        kind=layer.kind,
         inputs=weight.in_features,
         rounding=Rounding(weight.bits, group_size, symmetric=weight.zero_point is None),
         has_order=weight.input_order is not None,
         shares_scales=weight.shares_scales,
+        codebook=weight.codebook,
+        module_names=layer.module_names,
     )
 
 
 def _describe_contents(model: PreTrainedModel, format: str, dense: Mapping[str, Tensor]) -> Contents:
     """Raises if the format cannot hold some layer."""
     usual_group_size = model.hf_quantizer.quantization_config.group_size
-    packed = {}
+    packed, scales = {}, {}
     for layer in layers.packed_weights(model):
         check_layer(format, layer.name, layer.weight, layer.kind)
         if f"{layer.name}.weight" in dense:
             raise ValueError(f"Cannot export {layer.name}: only some of its parts are quantized. Change skip.")
-        packed[layer.name] = _describe_layer(layer.weight, layer.kind, usual_group_size)
-    return Contents(packed, layers.dense_layers(model, dense), model.dtype)
+        packed[layer.name] = _describe_layer(layer, usual_group_size)
+        if layer.weight.codebook == global_scales.CODEBOOK:
+            scales[layer.name] = global_scales.list_scales(layer.weight)
+    for name, global_scale in global_scales.choose(scales).items():
+        packed[name] = replace(packed[name], global_scale=global_scale)
+    return Contents(
+        packed=packed,
+        dense=layers.dense_layers(model, dense),
+        dtype=model.dtype,
+        dense_stacks=layers.dense_stacks(model),
+        dense_embeddings=layers.dense_embeddings(model),
+    )
 
 
 def _save_shards(tensors_by_layer: Iterable[Mapping[str, Tensor]], folder: Path) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from . import vllm
+from . import stock_transformers, vllm
 from .contents import Contents, LayerKind, Unfit
 from .deferred import decoding, encoding, packing, rows, torch
 from .headers import FLOATS, Shapes, Sizes, StoredLayer, ceil_div
@@ -122,11 +122,16 @@ def _encode(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
 
 
 def _modules_to_not_convert(contents: Contents) -> list[str]:
-    """AutoAWQ looks for these in names within a block, so they are cut to that unless it catches a packed layer."""
-    packed = "\n".join(contents.packed)
-    in_block = {name: re.sub(r"^.*?\.\d+\.", "", name) for name in contents.dense}
-    safe = {short for short in set(in_block.values()) if short not in packed}
-    return sorted({short if short in safe else name for name, short in in_block.items()})
+    """AutoAWQ looks for these in names within a block, so they are also cut to that, if it catches no packed layer."""
+    names = contents.dense_outside_experts | contents.dense_experts
+    shortened = {re.sub(r"^.*?\.\d+\.", "", name) for name in names} | {f"{name}." for name in contents.dense_towers}
+    return sorted(names | (shortened - _find_in_packed_names(shortened, contents)))
+
+
+def _find_in_packed_names(texts: set[str], contents: Contents) -> set[str]:
+    """Readers leave a layer dense if an entry of `modules_to_not_convert` is any part of its name."""
+    packed = "\n".join({each for name in contents.packed_names for each in vllm.names_of(name)})
+    return {text for text in texts if text in packed}
 
 
 def _make_config(contents: Contents) -> dict[str, object]:
@@ -149,7 +154,14 @@ def _make_config(contents: Contents) -> dict[str, object]:
 
 
 def _reader_warnings(contents: Contents) -> Iterator[str]:
-    return vllm.warnings(_NAME, vllm.objections(contents))
+    objections = list(vllm.objections(contents))
+    if ambiguous := _find_in_packed_names(contents.dense_outside_experts | contents.dense_experts, contents):
+        objections.append(
+            f"the name of the dense layer {min(ambiguous)} is part of a packed layer's, so it takes both for dense; "
+            "export to 'compressed-tensors'"
+        )
+    yield from vllm.warnings(_NAME, objections)
+    yield from stock_transformers.warnings(_NAME, stock_transformers.objections_to_experts(contents))
 
 
 FORMAT = Format(

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from . import vllm
-from .contents import Contents, LayerKind
-from .deferred import decoding, encoding, packing, torch
+from .compressed_tensors_writer import EXPORTER
+from .deferred import decoding, packing, torch
 from .headers import FLOATS, INDICES, Shapes, Sizes, StoredLayer, ceil_div, missing_tensor
-from .interface import DecodedLayer, Encoder, Exporter, Format, Importer, Layout
+from .interface import DecodedLayer, Format, Importer, Layout
 from .settings import (
     Foreign,
     Rounding,
@@ -175,51 +174,6 @@ def _check_complete(layers: Sequence[DecodedLayer], foreign: Foreign) -> None:
             raise missing_tensor(layer.stored.name, lacking[0], "its group in config_groups needs one")
 
 
-def _check_layer(weight: QuantWeight, kind: LayerKind) -> None:
-    encoding.check_kind(kind, ("linear", "head", "embedding"))
-    encoding.check_bits(weight, range(2, 9))
-    encoding.check_whole_zeros(weight)
-    encoding.check_no_order(weight)
-    encoding.check_whole_groups(weight)
-
-
-def _encode(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
-    tensors = {
-        "weight_packed": weight.qweight,
-        "weight_scale": encoding.scale_to_store(weight, contents.dtype),
-        "weight_shape": torch.tensor([weight.out_features, weight.in_features]),
-    }
-    if weight.zero_point is not None:
-        tensors["weight_zero_point"] = packing.pack(encoding.whole_zeros(weight).T, weight.bits).T
-    return tensors
-
-
-def _make_group(rounding: Rounding, targets: list[str]) -> dict[str, object]:
-    weights = {"num_bits": rounding.bits, "type": "int", "symmetric": rounding.symmetric, "strategy": "channel"}
-    if rounding.group_size != -1:
-        weights |= {"strategy": "group", "group_size": rounding.group_size}
-    return {"format": _VARIANT, "targets": targets, "weights": weights}
-
-
-def _make_config(contents: Contents) -> dict[str, object]:
-    """A layer's name outranks its class, so the target "Linear" stands for the layers that no other group names."""
-    targets: dict[Rounding, list[str]] = defaultdict(list, {contents.main_rounding: ["Linear"]})
-    for name, layer in contents.packed.items():
-        if layer.rounding != contents.main_rounding or layer.kind != "linear":
-            targets[layer.rounding].append(name)
-    return {
-        "quant_method": _NAME,
-        "format": _VARIANT,
-        "quantization_status": "compressed",
-        "ignore": sorted(contents.dense),
-        "config_groups": {f"group_{number}": _make_group(*group) for number, group in enumerate(targets.items())},
-    }
-
-
-def _reader_warnings(contents: Contents) -> Iterator[str]:
-    return vllm.warnings(_NAME, vllm.objections(contents))
-
-
 FORMAT = Format(
     _NAME,
     layout=Layout(markers=("weight_packed", "weight_shape"), measure=_measure, setting_tensors=("weight_shape",)),
@@ -229,9 +183,5 @@ FORMAT = Format(
         decode=_decode,
         check_complete=_check_complete,
     ),
-    exporter=Exporter(
-        codebooks=("uniform",),
-        check_layer=_check_layer,
-        encoder=Encoder(encode=_encode, make_config=_make_config, reader_warnings=_reader_warnings),
-    ),
+    exporter=EXPORTER,
 )

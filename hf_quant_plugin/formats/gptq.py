@@ -7,13 +7,13 @@ GPTQModel refuses any other version 1 file that it did not make.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ..log import warn_once
-from . import vllm
-from .contents import Contents, LayerKind, Unfit
+from . import stock_transformers, vllm
+from .contents import Contents, LayerKind, Unfit, expert_set_of
 from .deferred import decoding, encoding, packing, torch
 from .headers import FLOATS, INDICES, Shapes, Sizes, StoredLayer, ceil_div, missing_tensor
 from .interface import DecodedLayer, Encoder, Exporter, Format, Importer, Layout
@@ -196,21 +196,41 @@ def _encode(weight: QuantWeight, contents: Contents) -> dict[str, Tensor]:
     }
 
 
-def _pattern(name: str) -> str:
-    """Returns a regular expression for a layer. vLLM matches it against the names of the layers that it has fused."""
-    path, dot, leaf = name.rpartition(".")
-    return "|".join(f"^{re.escape(path + dot + each)}$" for each in vllm.names_of(leaf))
+def _pattern(names: Iterable[str]) -> str:
+    """Returns a regular expression for one layer or set of experts, and all within it, under any of its names.
+
+    vLLM matches it against its own names, as it renames no pattern.
+    """
+    aliases = sorted({alias for name in names for alias in vllm.names_of(name)})
+    return rf"^(?:{'|'.join(map(re.escape, aliases))})(?:\.|$)"
 
 
 def _rounding_settings(rounding: Rounding) -> dict[str, object]:
     return {"bits": rounding.bits, "group_size": rounding.group_size, "sym": rounding.symmetric}
 
 
-def _make_config(contents: Contents) -> dict[str, object]:
-    dynamic: dict[str, object] = {f"-:{_pattern(name)}": {} for name in contents.dense if "." in name}
+def _make_dynamic(contents: Contents) -> dict[str, object]:
+    """Lists the layers that are dense or have their own rounding. vLLM asks about each set of experts as a whole."""
+    dense = sorted(contents.dense_outside_experts | contents.dense_experts)
+    dynamic: dict[str, object] = {f"-:{_pattern([name])}": {} for name in dense if "." in name}
+    uneven_sets = {
+        name for name, layers in contents.packed_experts.items() if len({each.rounding for each in layers.values()}) > 1
+    } | set(map(expert_set_of, contents.dense))
     for name, layer in contents.packed.items():
-        if layer.rounding != contents.main_rounding:
-            dynamic[f"+:{_pattern(name)}"] = _rounding_settings(layer.rounding)
+        if layer.rounding == contents.main_rounding:
+            continue
+        if (expert_set := expert_set_of(name)) is None:
+            names = contents.names_of(name)
+        elif expert_set in uneven_sets:
+            names = [name]
+        else:
+            names = [expert_set, *(each for each in layer.module_names if each != name)]
+        dynamic[f"+:{_pattern(names)}"] = _rounding_settings(layer.rounding)
+    return dynamic
+
+
+def _make_config(contents: Contents) -> dict[str, object]:
+    dynamic = _make_dynamic(contents)
     return {
         "quant_method": _NAME,
         **_rounding_settings(contents.main_rounding),
@@ -226,7 +246,29 @@ def _reader_warnings(contents: Contents) -> Iterator[str]:
     objections = list(vllm.objections(contents))
     if not contents.symmetric:
         objections.append("it reads only symmetric GPTQ; set symmetric=True, or export to 'compressed-tensors'")
-    return vllm.warnings(_NAME, objections)
+    yield from vllm.warnings(_NAME, objections)
+    yield from stock_transformers.warnings(_NAME, _transformers_objections(contents))
+
+
+def _transformers_objections(contents: Contents) -> Iterator[str]:
+    """It reads no `dynamic`, and packs every linear layer of the blocks, and nothing else, in the same way."""
+    yield from stock_transformers.objections_to_experts(contents)
+    block_lists = {_block_list_of(name) for name in contents.packed}
+    is_even = len({layer.rounding for layer in contents.packed.values()}) == 1
+    if (
+        not is_even
+        or None in block_lists
+        or len(block_lists) > 1
+        or block_lists & set(map(_block_list_of, contents.dense))
+    ):
+        yield (
+            "it takes all the linear layers of one list of blocks, and no others, to have one scheme; "
+            "open it with GPTQModel.load"
+        )
+
+
+def _block_list_of(name: str) -> str | None:
+    return match[1] if (match := re.match(r"(.*?)\.\d+\.", name)) else None
 
 
 FORMAT = Format(

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import vllm
+from . import stock_transformers, vllm
 from .contents import Contents, LayerKind, Unfit
 from .deferred import decoding, encoding, rows, torch
 from .headers import FLOATS, INDICES, INTEGERS, Sizes, StoredLayer, ceil_div, missing_tensor
@@ -263,7 +263,8 @@ def _make_config(contents: Contents) -> dict[str, object]:
 
 
 def _reader_warnings(contents: Contents) -> Iterator[str]:
-    return vllm.warnings(_NAME, ["it does not read HQQ; export to 'compressed-tensors'"])
+    yield from vllm.warnings(_NAME, ["it does not read HQQ; export to 'compressed-tensors'"])
+    yield from stock_transformers.warnings(_NAME, stock_transformers.objections_to_experts(contents))
 
 
 FORMAT = Format(

@@ -69,6 +69,5 @@ def gather_rows(name: str, get_part: Callable[[int], QuantWeight], heights: Sequ
             f"{name} is made from layers that differ in bits, group size or act-order, or that are grouped across "
             "their outputs, so they cannot be joined or cut. transformers 4 keeps such layers apart."
         )
-    leaves = first.tensors().keys() & {"qweight", "scale", "zero_point"}
-    joined = {leaf: torch.cat([part.tensors()[leaf] for part in parts]) for leaf in leaves}
-    return replace(first, **joined).rows(rows)
+    joined = {leaf: torch.cat([part.tensors()[leaf] for part in parts]) for leaf in first.row_tensors()}
+    return first.with_tensors(joined).rows(rows)

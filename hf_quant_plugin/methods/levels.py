@@ -19,7 +19,10 @@ from .grid import Grid, fit_groups, float_slabs, reciprocal, storable_scale
 # The scales to try, as multiples of the one that puts a group's largest value on the largest level. A smaller
 # one clips that value. FP4 has wide gaps below its top, so a larger one sometimes fits better.
 _SCALE_FACTORS = (1.0, 0.92, 0.82, 0.7, 1.15, 1.5)
-_LARGEST_E4M3, _SMALLEST_E4M3 = 448.0, 2.0**-9
+_LARGEST_E4M3 = 448.0
+# E4M3 scales are multiples of this, which is 16 times that type's smallest. Readers want one factor for the matrices
+# that they join, and a matrix can then take a factor up to 16 times its own with no scale rounded.
+_E4M3_STEP = 2.0**-5
 
 # Takes groups `[rows, groups, size]` and the columns that they came from. Weighs each value's squared error.
 Importance = Callable[[Tensor, slice], Tensor]
@@ -162,7 +165,8 @@ def _encode_scales(scale: Tensor, formula: Formula) -> Tensor:
     """Rounds positive scales to the nearest one-byte code."""
     if formula.scale_code is ScaleCode.E8M0:
         return scale.log2().round_().add_(127).clamp_(1, 254).to(torch.uint8)
-    return scale.clamp(_SMALLEST_E4M3, _LARGEST_E4M3).to(torch.float8_e4m3fn).view(torch.uint8)
+    on_steps = torch.where(scale < 8 * _E4M3_STEP, (scale / _E4M3_STEP).ceil_() * _E4M3_STEP, scale)
+    return on_steps.clamp_(_E4M3_STEP, _LARGEST_E4M3).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def _make_weight(

@@ -1,7 +1,7 @@
 """Exports one ONNX graph for prefill and decode, with packed weights, and checks it in ONNX Runtime against torch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from ...nn.convert import DENSE_KINDS
 from ...nn.layer import QuantLayer
+from ...structure.stacks import find_stacks
+from ...tensor.weight import QuantWeight
 from ..checks import check_in_memory, check_layer
 from ..layers import kind_of
 from .configs import write_configs
@@ -45,12 +47,24 @@ def prepare(model: PreTrainedModel, format: str) -> Callable[[Path], None]:
         if not isinstance(layer, QuantLayer):
             continue
         if not isinstance(layer, DENSE_KINDS):
-            raise ValueError(
-                f"{name} is a stack of experts, and ONNX's MatMulNBits cannot choose a matrix for each token. "
-                "Export a mixture of experts to compressed-tensors instead."
-            )
+            raise _stack_error(name)
         check_layer(format, name, layer.stored(), kind_of(model, layer))
     return partial(_write, model)
+
+
+def _stack_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a stack of experts, and ONNX's MatMulNBits cannot choose a matrix for each token. "
+        "Export a mixture of experts to compressed-tensors instead."
+    )
+
+
+def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
+    """Raises what `prepare` would once the dense `model` had these layers and stacks packed."""
+    if stacks := blanks.keys() & find_stacks(model).keys():
+        raise _stack_error(min(stacks))
+    for name, blank in blanks.items():
+        check_layer(format, name, blank, kind_of(model, model.get_submodule(name)))
 
 
 def _write(model: PreTrainedModel, folder: Path) -> None:

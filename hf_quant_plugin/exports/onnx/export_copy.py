@@ -28,7 +28,11 @@ def _to_fp32(tensor: Tensor, folder: Path) -> Tensor:
         return tensor.cpu().float()
     # A large model's embeddings are gigabytes in fp32, so they go in pages that the system can drop.
     with tempfile.TemporaryFile(dir=folder) as file:
-        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=tuple(tensor.shape))).copy_(tensor)
+        # It is written before it is mapped: on a full disk, a write through the map would kill the process.
+        for part in tensor.flatten().split(_MAPPED_ELEMENTS):
+            file.write(part.cpu().float().numpy().data)
+        file.flush()
+        return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=tuple(tensor.shape)))
 
 
 def make_export_copy(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
