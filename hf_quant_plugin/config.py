@@ -170,10 +170,11 @@ def _get_run_time_options(config: QuantConfig) -> dict[str, Any]:
 
 def format_version(config: QuantConfig) -> int:
     """Returns the oldest version of the checkpoint format that holds a model with these options."""
-    return 1 if _codebooks_in(config) == {UNIFORM} else 2
+    return 1 if list_codebooks(config) == {UNIFORM} else 2
 
 
-def _codebooks_in(config: QuantConfig) -> set[str]:
+def list_codebooks(config: QuantConfig) -> set[str]:
+    """Returns the codebook of a config and those of its overrides."""
     overrides = (_parse_overrides(config.overrides) or {}).values()
     return {config.codebook, *(str(changes.get("codebook", config.codebook)) for changes in overrides)}
 
@@ -240,7 +241,7 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
         raise ValueError(
             f"target_bits chooses among uniform codes, and codebook is {config.codebook!r}. Leave one out."
         )
-    for codebook in sorted(_codebooks_in(config)):
+    for codebook in sorted(list_codebooks(config)):
         _check_method_makes(method, codebook)
 
 

@@ -31,7 +31,7 @@ MEASURED_TOKENS = 4096
 _TOKENS_IN_OTHER_BATCH = 256
 # Squared rounding error falls by a factor of about four for each bit, so one measurement serves every width.
 _MEASURED_BITS = 4
-_WIDTHS = range(2, 9)
+CHOSEN_WIDTHS = range(2, 9)
 # The most inputs of a layer whose correlations are measured.
 _SAMPLED_INPUTS = 600
 # No token counts for more than this many median ones. An attention sink's error is large, but it is the same in
@@ -63,7 +63,7 @@ def plan_budget(model: PreTrainedModel, config: QuantConfig, plan: LayerPlan, ta
         else:
             free[name] = scheme
     weights = sum(math.prod(matrix_shape(modules[name])) for name in plan.schemes)
-    narrowest = {name: replace(scheme, bits=_WIDTHS[0]) for name, scheme in free.items()}
+    narrowest = {name: replace(scheme, bits=CHOSEN_WIDTHS[0]) for name, scheme in free.items()}
     least = fixed_bits + sum(_stored_bits(modules[name], scheme, method) for name, scheme in narrowest.items())
     if target * weights < least:
         advice = "Raise it, or group_size."
@@ -203,5 +203,5 @@ def choose_bits(
             loss = math.sqrt(max(loss, 0) * weights)
         return Option(size, loss / (2**width - 1) ** 2)
 
-    widths = allocate([{width: option(group, width) for width in _WIDTHS} for group in groups], budget.bits)
+    widths = allocate([{width: option(group, width) for width in CHOSEN_WIDTHS} for group in groups], budget.bits)
     return {name: width for group, width in zip(groups, widths, strict=True) for name in group}

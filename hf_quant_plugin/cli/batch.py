@@ -8,9 +8,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..config import QuantConfig, resolve_defaults
-from ..exports import exporting
+from ..config import QuantConfig, list_codebooks, resolve_defaults
+from ..formats import FORMATS
+from ..methods import DEFAULT_FOR_LEVELS, METHODS
 from ..reports import card
+from ..tensor.scheme import UNIFORM
 from . import data
 from .console import Output
 from .export_job import ExportJob
@@ -68,7 +70,7 @@ def quantize(
     is_batch = len(models) > 1 or len(bits) > 1
     for model in models:
         for width in bits or [None]:
-            name = _name_result(model, width or config.target_bits or config.bits)
+            name = _name_result(model, config, width)
             own_options: dict[str, object] = {"bits": width} if width else {}
             if is_batch and "work_dir" in options:
                 own_options["work_dir"] = options["work_dir"] / name
@@ -106,26 +108,30 @@ def _connect(output: OutputFlags) -> Repository | None:
     return None if output.push_to_hub is None else Repository(output.push_to_hub, output.private)
 
 
-def _choose_method(options: Mapping[str, object], format: str) -> str | None:
+def _choose_method(options: Mapping[str, Any], format: str) -> str | None:
     """Returns a method whose weights the format can hold, or None if the options need no change.
 
     The default with data fits every format. The default without data has an input scale, which few can hold.
     """
-    if format == "native":
+    exporter = FORMATS[format].exporter
+    if exporter is None:
         return None
-    if "scale_only" in options:
+    config = QuantConfig(**options)
+    if config.scale_only:
         raise ValueError("--scale-only leaves a dense model, so it takes no --format.")
-    method = str(options.get("method", "auto")).lower()
-    if method == "hqq" and format not in ("hqq", "onnx") and "symmetric" not in options:
-        raise ValueError(f"--method hqq gives fractional zero points, which {format} cannot hold. Leave it out.")
-    if method == "auto" and not options.keys() & {"calibration", "awq_results"}:
-        return exporting.DEFAULT_METHOD[format]
-    return None
+    if config.method != "auto" or config.calibration is not None or config.awq_results is not None:
+        return None
+    is_able = list_codebooks(config) <= set(METHODS[exporter.default_method].codebooks)
+    return exporter.default_method if is_able else DEFAULT_FOR_LEVELS
 
 
-def _name_result(model: str, bits: float) -> str:
-    """Returns a name, such as `gpt2-4bit`, that is valid for both a folder and a branch."""
-    return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name}-{bits:g}bit").lstrip(".-")
+def _name_result(model: str, config: QuantConfig, bits: int | None) -> str:
+    """Returns a name, such as `gpt2-4bit` or `gpt2-nf4`, that is valid for both a folder and a branch."""
+    bits_or_target = bits or config.target_bits or config.bits
+    ending = f"{bits_or_target:g}bit"
+    if config.codebook != UNIFORM:
+        ending = config.codebook if bits_or_target == config.bits else f"{config.codebook}-{ending}"
+    return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name}-{ending}").lstrip(".-")
 
 
 def _check_folders_differ(tasks: Sequence[Task]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..formats import FORMATS, NATIVE, foreign
 from ..formats.native_layout import QUANT_METHOD
 from ..formats.settings import Foreign, Settings, read_settings
-from ..methods import method_traits
+from ..methods import LEVEL_CODEBOOKS, method_traits
 from ..reports.layer_table import LayerReport, Report
 from .safetensors_layers import list_layers
 
@@ -61,6 +61,9 @@ def select_effective(options: Settings) -> dict[str, object]:
         hidden.add("bits")
     if not method_traits(str(options.get("method"))).learns:
         hidden.add("tuning_steps")
+    has_other_schemes = options.get("embedding_bits") or options.get("overrides")
+    if options.get("codebook") in LEVEL_CODEBOOKS and not has_other_schemes:
+        hidden.add("symmetric")  # no layer can have zero points
     return {key: value for key, value in options.items() if key not in hidden and value not in (None, [], (), "")}
 
 

@@ -46,5 +46,5 @@ class DiskBudget:
                 writes.append((job.work_dir, job.estimate_bytes()))
             source = job.source
             if source.commit and not source.is_downloaded and source not in self._counted_sources:
-                writes.append((Path(constants.HF_HUB_CACHE), job.original_bytes()))
+                writes.append((Path(constants.HF_HUB_CACHE), job.measure_original()))
         return writes

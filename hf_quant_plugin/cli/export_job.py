@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
+from ..exports import exporting
 from ..reports import card
 from ..reports.record import read_record
 from . import checkpoint
@@ -18,6 +19,8 @@ class ExportJob(Job):
         if self.source.format == "dense":
             raise ValueError(f"{self.source.name} is not quantized. Run: hf-quant quantize --format {self.format}")
         card.read_metadata(self.source.card_path)
+        if self._exporter:
+            exporting.check_architecture(self.format, self.source.skeleton)
 
     def estimate_bytes(self) -> int:
         return sum(path.stat().st_size for path in checkpoint.weight_files(self.source.folder) if path.exists())

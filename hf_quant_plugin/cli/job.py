@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 
 from .. import atomic
 from ..exports import exporting
+from ..formats import FORMATS, NATIVE
+from ..formats.interface import Exporter
 from ..integration.instructions import loader_of
 from ..reports import card
 from ..reports.record import Measurement, Record, hash_file, write_record
@@ -61,6 +63,11 @@ class Job(ABC):
     def _tokenizer_source(self) -> Source:
         return self.source
 
+    @property
+    def _exporter(self) -> Exporter | None:
+        """None for the native format, which `save_pretrained` writes."""
+        return FORMATS[self.format].exporter
+
     def describe_request(self) -> dict[str, object]:
         """Returns the model, data and options that the result depends on."""
         return {
@@ -96,12 +103,12 @@ class Job(ABC):
             self._save(model, folder)
             result = Source(str(folder), self.source.flags)
             loader = loader_of(model, result.format)
-            if result.format != "onnx":  # that export has already been compared with ONNX Runtime's output
+            if not (self._exporter and self._exporter.checks_itself):
                 saved = take_fingerprint(model)
                 del model
                 gc.collect()
                 model = result.load()
-                check_reloaded(saved, take_fingerprint(model), exact=self.format == "native")
+                check_reloaded(saved, take_fingerprint(model), exact=self.format == NATIVE)
             stored = checkpoint.read(folder, result.format)
             provenance = self._describe_provenance(model)
             files = atomic.list_files(folder)
@@ -124,8 +131,9 @@ class Job(ABC):
         return record
 
     def _save(self, model: PreTrainedModel, folder: Path) -> None:
-        say(f"Writing {self.stage.target}" + ("; tracing takes some seconds a layer" if self.format == "onnx" else ""))
-        if self.format == "native":
+        note = self._exporter and self._exporter.progress_note
+        say(f"Writing {self.stage.target}" + (f"; {note}" if note else ""))
+        if self.format == NATIVE:
             model.save_pretrained(folder)
         else:
             exporting.export(model, folder, format=self.format)

@@ -9,9 +9,12 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..calibration.preflight import check_calibration
+from ..calibration.sensitivity import CHOSEN_WIDTHS
 from ..config import QuantConfig, needs_data, resolve_defaults
 from ..exports import exporting
-from ..exports.onnx import check_exportable
+from ..formats.interface import Exporter
+from ..methods import METHODS
 from ..reports import card
 from ..reports.evaluation import token_ids
 from ..tensor.weight import Scheme, blank_weight
@@ -47,7 +50,7 @@ class QuantizeJob(Job):
         return resolve_defaults(QuantConfig(**self.options), pre_quantized=False)
 
     @cached_property
-    def _plan(self) -> estimate.Plan:
+    def _plan(self) -> estimate.SizedPlan:
         return estimate.make_plan(self.source.skeleton, self._config)
 
     @cached_property
@@ -110,19 +113,32 @@ class QuantizeJob(Job):
         card.read_metadata(self.source.card_path)
         if self.work_dir and self.work_dir.resolve().is_relative_to(self.stage.target):
             raise ValueError(f"--work-dir is inside {self.stage.target}, which is written in one piece. Move it out.")
-        planned, _ = self._plan, self._eval_text  # making these checks the options and the text
-        if self.format == "onnx":
-            check_exportable(self.source.skeleton)
-        elif self.format != "native":
-            exporting.check(self.format, planned.weights, embeddings=planned.embeddings)
-            for bits in range(2, 9) if self._config.target_bits else ():
-                blank = blank_weight(256, 256, Scheme(bits, 64), has_input_scale=False)
+        _ = self._plan, self._eval_text  # making these checks the options and the text
+        if self._exporter:
+            self._check_format_holds_result(self._exporter)
+        if needs_data(self._config):
+            model, layers = self.source.skeleton, self._plan.layers
+            check_calibration(model, self._config, layers.schemes, layers.stacks, self._tokenizer_source.load_tokenizer)
+
+    def _check_format_holds_result(self, exporter: Exporter) -> None:
+        exporting.check_architecture(self.format, self.source.skeleton)
+        weights, method = self._plan.weights, self._config.method
+        exporting.check(self.format, weights, embeddings=self._plan.embeddings)
+        if self._config.target_bits:
+            for bits in CHOSEN_WIDTHS:
+                blank = blank_weight(256, 256, Scheme(bits, 64, self._config.symmetric), has_input_scale=False)
                 exporting.check(self.format, {"with target_bits, a layer": blank})
+        # A blank has no values, so it cannot show this.
+        is_fractional = METHODS[method].has_fractional_zero_points and not exporter.holds_fractional_zero_points
+        if is_fractional and any(weight.zero_point is not None for weight in weights.values()):
+            raise ValueError(
+                f"--method {method} gives fractional zero points, which {self.format} cannot hold. Leave it out."
+            )
 
     def estimate_bytes(self) -> int:
         return self._plan.bytes
 
-    def original_bytes(self) -> int:
+    def measure_original(self) -> int:
         """Returns the size of the original's weights. Its files may hold what its config says is tied or narrower."""
         if stored := self.source.measure_weights():
             return stored
@@ -131,7 +147,7 @@ class QuantizeJob(Job):
 
     def estimate_seconds(self) -> float:
         tokens = min(self.windows * _WINDOW_LENGTH, len(self._eval_text.ids)) if self._eval_text else 0
-        return estimate.seconds(self.source.skeleton, self._config, self._plan, tokens)
+        return estimate.estimate_seconds(self.source.skeleton, self._config, self._plan, tokens)
 
     def _load_quantized(self) -> PreTrainedModel:
         say(f"Quantizing {self.source.name} with {self._config.method}")
@@ -150,7 +166,7 @@ class QuantizeJob(Job):
         return Provenance(
             base_model=self.base_model or (source.name if source.commit else None),
             base_revision=None if self.base_model else source.commit,
-            original_bytes=self.original_bytes(),
+            original_bytes=self.measure_original(),
             settings=self._describe_settings(),
             evaluation=measured,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import atomic
+from ..formats import NATIVE
 from ..reports import card
 from ..reports.record import NAME, Record, hash_file, read_record
 from . import companions
@@ -95,7 +96,7 @@ def _find_problem_without_checksums(place: Place, record: Record, job: Job) -> s
         return f"a result with damaged or edited files ({_join(weights)})"
     expected = job.hash_companions()
     # Only a native result has no tokenizer files but the copies. An export writes some of its own.
-    copied = select_names(record.files, companions.TOKENIZER) if job.format == "native" else []
+    copied = select_names(record.files, companions.TOKENIZER) if job.format == NATIVE else []
     if changed := [name for name in sorted({*expected, *copied}) if place.sha256(name) != expected.get(name)]:
         return f"a result made from another {_join(changed)}"
     say(f"{place.name} has no checksums, so its weights were checked by size alone. Delete it to make it again.")

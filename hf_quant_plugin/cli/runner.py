@@ -74,8 +74,8 @@ def _prepare(task: Task, inputs: Sequence[Path], hub: Repository | None, overwri
         if atomic.is_vacant(job.stage.target):
             task.record = published
     if task.record is None:
-        job.check()
         job.stage.check_spares(inputs)
+        job.check()
         budget.reserve(job)
 
 
@@ -86,7 +86,7 @@ def _find_local(task: Task, overwrite: bool) -> Record | None:
 def _forecast(task: Task, hub: Repository | None) -> None:
     job = task.job
     if task.record is None and isinstance(job, QuantizeJob):
-        task.forecast = Forecast(job.estimate_bytes(), job.original_bytes(), round(job.estimate_seconds(), 1))
+        task.forecast = Forecast(job.estimate_bytes(), job.measure_original(), round(job.estimate_seconds(), 1))
     if task.record is None or (hub and not task.url):
         task.status = "planned"
 

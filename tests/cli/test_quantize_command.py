@@ -282,6 +282,8 @@ def test_other_kinds_of_model_keep_their_head_and_processor(tiny):
         (("--format", "gptq", "--method", "sinq"), "method"),
         (("--format", "gptq", "--method", "hqq"), "fractional zero points"),
         (("--format", "gptq", "--target-bits", 4), "with target_bits, a layer has 5 bits"),
+        (("--target-bits", 2.5, "--embedding-bits", 8), "embedding_bits"),
+        (("--calibration", "self", "--method", "tuned", "--calibration-samples", 1), "needs at least"),
         (("--calibration", "self", "--work-dir", "out/work"), "--work-dir is inside"),
         (("--private",), "goes with --push-to-hub"),
         (("--base-model", "../x"), "a name on the Hub"),
@@ -290,6 +292,22 @@ def test_other_kinds_of_model_keep_their_head_and_processor(tiny):
 def test_a_mistake_is_refused_before_any_weight_loads(model, monkeypatch, flags, message):
     monkeypatch.setattr(job.Source, "load", lambda *_: pytest.fail("it loaded the model"))
     assert message in refusal("quantize", model, "out", *flags) and not os.listdir()
+    assert message in refusal("quantize", model, "out", *flags, "--dry-run")
+
+
+def test_a_dry_run_refuses_data_that_the_run_would(model, tiny):
+    Path("ids.jsonl").write_text('{"input_ids": [1, 2, 99999]}')
+    assert "99" in refusal("quantize", model, "out", "--calibration", "ids.jsonl", "--dry-run")
+    assert "Only a causal" in refusal("quantize", tiny("t5"), "out", "--calibration", "self", "--dry-run")
+
+
+@pytest.mark.parametrize(("python", "message"), [((3, 10), "needs Python 3.11 or newer"), ((3, 11), "[onnx]")])
+def test_an_onnx_export_says_at_once_what_it_lacks(model, quantized, monkeypatch, python, message):
+    monkeypatch.setattr("hf_quant_plugin.exports.onnx.find_spec", lambda _: None)
+    monkeypatch.setattr("hf_quant_plugin.exports.onnx.sys", SimpleNamespace(version_info=python))
+    monkeypatch.setattr(job.Source, "load", lambda *_: pytest.fail("it loaded the model"))
+    assert message in refusal("quantize", model, "out", "--format", "onnx")
+    assert message in refusal("export", quantized, "out", "--format", "onnx")
 
 
 def test_the_wrong_kind_of_argument_is_named(model, quantized):

@@ -1,6 +1,7 @@
 """Exports one ONNX graph for prefill and decode, with packed weights, and checks it in ONNX Runtime against torch."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -25,15 +26,14 @@ _PACKAGES = ("onnx", "onnx_ir", "onnxscript", "onnxruntime")
 def check_architecture(model: PreTrainedModel) -> None:
     """Makes the refusals that need no weights, so `model` may be on the meta device."""
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
+        if sys.version_info < (3, 11):
+            raise ImportError("The ONNX export needs Python 3.11 or newer, as the onnxruntime that it uses does.")
         raise ImportError(f"The ONNX export needs {', '.join(missing)}. Run: pip install 'hf_quant_plugin[onnx]'")
     if model.config.is_encoder_decoder or not model.can_generate():
         raise ValueError(
             f"{type(model).__name__} cannot be exported to ONNX: the export is for decoder-only language models. "
             "If this is one, load it with AutoModelForCausalLM."
         )
-
-
-check_exportable = check_architecture
 
 
 def prepare(model: PreTrainedModel, format: str) -> Callable[[Path], None]:
