@@ -1,5 +1,6 @@
 """Explains the Hub's errors, and tries a request again where the Hub's client has not."""
 
+import errno
 import json
 import re
 import time
@@ -22,6 +23,11 @@ _TRANSIENT_STATUSES = (408, 412, 429)
 # As in `RateLimit: "api";r=0;t=55`: no requests remain for 55 seconds.
 _LIMIT_RESET = re.compile(r"\br\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 _QUOTA = re.compile("quota|storage", re.IGNORECASE)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS)
+_LOCAL_ERRORS = (
+    *(ValueError, TypeError, LookupError, AttributeError, ImportError, MemoryError),
+    *(FileNotFoundError, FileExistsError, PermissionError, OfflineModeIsEnabled),
+)
 
 
 @dataclass(frozen=True)
@@ -90,9 +96,10 @@ def call_hub(request: Callable[[], T], repository: str) -> T:
 
 
 def _is_local(error: Exception) -> bool:
-    """Whether an error comes from this machine, or from a check of ours, so that waiting would not help."""
-    kinds = (ValueError, FileNotFoundError, FileExistsError, PermissionError, OfflineModeIsEnabled)
-    return isinstance(error, kinds) and not isinstance(error, json.JSONDecodeError)
+    """Whether an error comes from this machine, a check of ours or a bug, so that waiting would not help."""
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return True
+    return isinstance(error, _LOCAL_ERRORS) and not isinstance(error, json.JSONDecodeError)
 
 
 def _explain_refusal(fault: _Fault, repository: str) -> str:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import re
@@ -5,6 +6,7 @@ import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from huggingface_hub import ModelCard
@@ -13,6 +15,8 @@ from support.calibrating import same_tensors
 from support.commands import as_json, contents, refusal, run
 from support.mock_hub import READ_TOKEN, Answer
 from support.models import edited_copy, load, quantize
+
+from hf_quant_plugin.cli.hub_errors import call_hub
 
 QUICK = ("--method", "rtn", "--eval-windows", 0)
 REPO = "someone/small"
@@ -127,6 +131,13 @@ def test_giving_up_names_the_cause(hub, model, waits):
     assert "not JSON: 502 Bad Gateway" in refusal(*command) and len(waits) == 4
     hub.faults["/commit/"] = [Answer(429, {}, {"RateLimit": '"api";r=0;t=3000'})]
     assert "rate limit" in (message := refusal(*command)) and "in 3001 s" in message and len(waits) == 4
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyError("a bug")])
+def test_a_fault_on_this_machine_is_not_blamed_on_the_connection(waits, error):
+    with pytest.raises(type(error)) as raised:
+        call_hub(Mock(side_effect=error), REPO)
+    assert raised.value is error and not waits
 
 
 def test_a_request_that_the_client_has_retried_is_not_retried_again(hub, model, waits, monkeypatch):
