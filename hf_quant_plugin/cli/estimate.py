@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from ..calibration.placement import compute_device
 from ..calibration.sensitivity import MEASURED_TOKENS
+from ..compat.declarations import keeps_fp32
 from ..compat.ties import tied_names
 from ..config import QuantConfig, scheme_for
 from ..integration import plan
@@ -31,28 +32,44 @@ class SizedPlan:
 
     layers: plan.Plan
     weights: dict[str, QuantWeight]  # the packed weights as blanks, by the name of their layer
-    embeddings: list[str]  # those of the layers that are embeddings
     parameters: int  # in the whole model
     bytes: int
 
 
-def make_plan(model: PreTrainedModel, config: QuantConfig) -> SizedPlan:
-    """Plans as a load would, and raises if the options do not fit the model."""
+def make_plan(model: PreTrainedModel, config: QuantConfig, has_own_head: bool) -> SizedPlan:
+    """Plans as a load would, and raises if the options do not fit the model.
+
+    `has_own_head` says that the checkpoint's head is not tied. Some config classes tie it all the same, as T5's does
+    in transformers 5, and loading unties it again once it sees the values.
+    """
     layers = plan.make_plan(model, config)
     plan.check_plan(model, config, layers)
-    weights = {} if config.scale_only else {group[0]: blank for group, blank in layers.blanks.items()}
-    modules = model.named_modules()
-    embeddings = [name for name, module in modules if name in weights and isinstance(module, nn.Embedding)]
+    blanks = {} if config.scale_only else layers.blanks
+    weights = {group[0]: blank for group, blank in blanks.items()}
 
+    blank_of = {name: blank for group, blank in blanks.items() for name in group}
+    stored = _list_stored_parameters(model, has_own_head)
+    size = 0.0
+    for name, parameter in stored.items():
+        blank = blank_of.get(name.removesuffix(".weight"))
+        if blank is None:
+            dtype = torch.float32 if keeps_fp32(model, name, model.dtype) else model.dtype
+            size += parameter.numel() * dtype.itemsize
+        elif config.target_bits is not None:
+            size += parameter.numel() * config.target_bits / 8
+        else:
+            size += sum(tensor.nbytes for tensor in blank.tensors().values())
+    parameters = sum(parameter.numel() for parameter in stored.values())
+    return SizedPlan(layers, weights, parameters, int(size))
+
+
+def _list_stored_parameters(model: PreTrainedModel, has_own_head: bool) -> dict[str, nn.Parameter]:
+    """Returns the parameters that a save would write, with one name for each set of tied ones."""
     ties = tied_names(model)
-    parameters = sum(parameter.numel() for name, parameter in model.named_parameters() if ties[name][0] == name)
-    packed_count = _count_values(weights)
-    if config.target_bits is None:
-        packed_bytes = sum(tensor.nbytes for weight in weights.values() for tensor in weight.tensors().values())
-    else:
-        packed_bytes = int(packed_count * config.target_bits / 8)
-    dense_bytes = (parameters - packed_count) * model.dtype.itemsize
-    return SizedPlan(layers, weights, embeddings, parameters, packed_bytes + dense_bytes)
+    head = model.get_output_embeddings() if has_own_head else None
+    untied = {f"{name}.weight" for name, module in model.named_modules() if module is head}
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: parameter for name, parameter in parameters if ties[name][0] == name or name in untied}
 
 
 def estimate_seconds(model: PreTrainedModel, config: QuantConfig, planned: SizedPlan, measured_tokens: int) -> float:

@@ -51,7 +51,8 @@ class QuantizeJob(Job):
 
     @cached_property
     def _plan(self) -> estimate.SizedPlan:
-        return estimate.make_plan(self.source.skeleton, self._config)
+        has_own_head = checkpoint.read_config(self.source.folder).get("tie_word_embeddings") is False
+        return estimate.make_plan(self.source.skeleton, self._config, has_own_head)
 
     @cached_property
     def _tokenizer_source(self) -> Source:
@@ -121,9 +122,8 @@ class QuantizeJob(Job):
             check_calibration(model, self._config, layers.schemes, layers.stacks, self._tokenizer_source.load_tokenizer)
 
     def _check_format_holds_result(self, exporter: Exporter) -> None:
-        exporting.check_architecture(self.format, self.source.skeleton)
         weights, method = self._plan.weights, self._config.method
-        exporting.check(self.format, weights, embeddings=self._plan.embeddings)
+        exporting.check_plan(self.format, self.source.skeleton, weights, self._config.group_size)
         if self._config.target_bits:
             for bits in CHOSEN_WIDTHS:
                 blank = blank_weight(256, 256, Scheme(bits, 64, self._config.symmetric), has_input_scale=False)

@@ -13,6 +13,7 @@ import torch
 import transformers
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..compat.loader import is_custom_code
@@ -112,9 +113,10 @@ class Source:
             return sum(path.stat().st_size - _measure_header(path) for path in weight_files(self.folder))
         if self.commit:
             with suppress(Exception):  # the Hub may be out of reach, and its client's errors differ by release
-                files = HfApi().model_info(self.name, revision=self.commit, files_metadata=True).siblings or ()
+                entries = HfApi().list_repo_tree(self.name, revision=self.commit)
+                files = [entry for entry in entries if isinstance(entry, RepoFile)]
                 for pattern in _USUAL_WEIGHTS:
-                    if size := sum(file.size or 0 for file in files if re.fullmatch(pattern, file.rfilename)):
+                    if size := sum(file.size for file in files if re.fullmatch(pattern, file.path)):
                         return size
         return None
 

@@ -24,7 +24,6 @@ from ..tensor.weight import QuantWeight
 from .checks import check_layer
 
 FORMATS = tuple(exporters())
-DEFAULT_METHOD = {name: exporter.default_method for name, exporter in exporters().items()}
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 

@@ -1,6 +1,7 @@
 """`--codebook`, through each command."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -61,3 +62,9 @@ def test_a_dry_run_times_the_codebook_that_it_is_given(model, monkeypatch):
     monkeypatch.setattr(Method, "quantize", lambda *args: timed.add(args[2].codebook) or stock(*args))
     run("quantize", model, "out", "--codebook", "fp8", *UNMEASURED, "--dry-run")
     assert timed == {"fp8"}
+
+
+@pytest.mark.parametrize("format", ["gptq", "awq", "hqq"])
+def test_a_format_that_lacks_the_codebook_refuses_it(model, format):
+    message = refusal("quantize", model, "out", "--codebook", "nf4", "--format", format, "--dry-run")
+    assert f"Cannot export to '{format}'" in message and "nf4" in message and not os.listdir()

@@ -107,6 +107,20 @@ def test_a_dry_run_writes_nothing_and_knows_the_size(model, tiny):
         shutil.rmtree("out")
 
 
+@pytest.mark.parametrize("flags", [(), ("--embedding-bits", 8), ("--dtype", "float16")])
+def test_sizes_count_a_head_that_the_file_holds_and_the_config_class_ties(tiny, flags):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = torch.randn_like(tensors["shared.weight"])
+
+    # As in flan-t5.
+    source = edited_copy(tiny("t5"), Path("t5"), add_head, lambda settings: settings.update(tie_word_embeddings=False))
+    command = ("quantize", source, "out", *QUICK, *flags)
+    (planned,), (made,) = as_json(*command, "--dry-run"), as_json(*command)
+    original, stored = (sum(t.nbytes for t in load_file(f"{at}/model.safetensors").values()) for at in (source, "out"))
+    assert planned["original_bytes"] == made["original_bytes"] == original
+    assert planned["bytes"] == pytest.approx(stored, rel=0.02)
+
+
 def test_a_batch_survives_a_failure_and_skips_what_is_finished(model):
     broken = edited_copy(model, Path("broken"), lambda tensors: tensors["lm_head.weight"].fill_(torch.nan))
     command = ("quantize", broken, "./absent", model, "all", "--bits", "3,4", *QUICK)
