@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..reports.evaluation import error_by_block, evaluate, token_ids
-from ..reports.layer_table import align_columns
+from ..reports.formatting import align_columns
 from ..reports.record import Measurement, read_record
 from ..reports.reporting import report
 from . import data, plots

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from .. import atomic
-from ..reports.layer_table import format_megabytes
+from ..reports.formatting import format_megabytes
 from .job import Job
 from .quantize_job import QuantizeJob
 from .source import Source

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from ..reports.layer_table import format_megabytes
+from ..reports.formatting import format_megabytes
 from ..reports.record import read_record
 from . import checkpoint, plots
 from .console import Output

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..reports.layer_table import format_megabytes
+from ..reports.formatting import format_megabytes
 from ..reports.record import Record
 from .console import Output
 from .job import Job

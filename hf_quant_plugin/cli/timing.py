@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..reports.layer_table import align_columns
+from ..reports.formatting import align_columns
 from ..reports.reporting import report
 from .console import Output, say
 from .flags import LoadFlags

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from yaml import YAMLError
 
 from ..integration.instructions import TAG, loading_instructions
-from .layer_table import format_megabytes
+from .formatting import format_megabytes
 from .record import Record
 
 NAME = "README.md"

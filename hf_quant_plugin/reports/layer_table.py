@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from ..tensor.scheme import UNIFORM
+from .formatting import align_columns, format_megabytes
 
 BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted name that is all digits
 _COLUMNS = ("layer", "count", "shape", "bits", "group", "MB", "kernel", "notes")
@@ -121,14 +122,3 @@ def _format_html_row(tag: str, cells: Sequence[str]) -> str:
         side = "left" if column in _TEXT_COLUMNS else "right"
         parts.append(f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>')
     return f"<tr>{''.join(parts)}</tr>"
-
-
-def align_columns(rows: Sequence[Sequence[str]], text_columns: Sequence[int] = (0,)) -> str:
-    """Lays rows out as a table, with the text columns aligned to the left and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = ["<" if i in text_columns else ">" for i in range(len(widths))]
-    return "\n".join("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in rows)
-
-
-def format_megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
