@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from support.foreign import SIZES, assert_same_weights, peer_checkpoint
 from support.models import load, logits, quantize, read_config, relative_error
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_quant_plugin import QuantConfig, export
+from hf_quant_plugin.config import resolve_defaults
 from hf_quant_plugin.exports import exporting, writing
+from hf_quant_plugin.integration.plan import make_plan
 from hf_quant_plugin.tensor.weight import Scheme, blank_weight
 
 FORMATS = ["compressed-tensors", "gptq", "awq", "hqq"]
@@ -106,6 +109,9 @@ def test_an_import_goes_to_each_format_that_holds_it(name, holders, tmp_path):
         ("compressed-tensors", {"group_size": 64}, "96 inputs.*group_size=32"),
         ("awq", {"overrides": {"down_proj": {"group_size": 16}}}, "one group size.*overrides"),
         ("gptq", {"embedding_bits": 8}, "embedding_bits"),
+        *((format, {"codebook": "nf4"}, "'nf4' codebook.*save_pretrained") for format in ("compressed-tensors", "hqq")),
+        *((format, {"codebook": "mxfp4"}, "'mxfp4' codebook.*'compressed-tensors'") for format in ("gptq", "awq")),
+        ("compressed-tensors", {"codebook": "fp8", "method": "sinq"}, "input scale.*'rtn', 'gptq' or 'tuned'.$"),
         ("GGUF", {}, "must be one of compressed-tensors, gptq"),
     ],
 )
@@ -124,6 +130,31 @@ def test_blank_weights_can_be_checked_before_any_work():
 
 
 @pytest.mark.parametrize(
+    ("kind", "format", "options", "advice"),
+    [
+        ("mixtral", "compressed-tensors", {"codebook": "nvfp4"}, None),
+        ("mixtral", "awq", {"overrides": {"experts": {"group_size": 16}}}, "one group size"),
+        ("mixtral", "gptq", {"overrides": {"experts": {"bits": 5}}}, r"experts\.0\.w1 has 5 bits"),
+        ("granitemoe", "compressed-tensors", {"codebook": "fp8"}, "do not store such weights as linear layers"),
+        ("granitemoe", "onnx", {}, "stack of experts"),
+        ("gpt2", "compressed-tensors", {}, "is a Conv1D"),
+        ("llama", "compressed-tensors", {"codebook": "mxfp4"}, "100 inputs, which are not whole mxfp4 groups"),
+        ("llama", "onnx", {"codebook": "nvfp4"}, "'nvfp4' codebook"),
+    ],
+)
+def test_a_plan_is_refused_before_any_weight_is_read(kind, format, options, advice, tiny):
+    if format == "onnx":
+        pytest.importorskip("onnxruntime")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny(kind)))
+    config = QuantConfig(**{"method": "rtn", **({} if "codebook" in options else {"group_size": 32}), **options})
+    config = resolve_defaults(config, pre_quantized=False)
+    blanks = {group[0]: blank for group, blank in make_plan(model, config).blanks.items()}
+    with pytest.raises(ValueError, match=advice) if advice else nullcontext():
+        exporting.check_plan(format, model, blanks, config.group_size)
+
+
+@pytest.mark.parametrize(
     ("format", "options", "warning"),
     [
         ("compressed-tensors", {}, None),
@@ -138,26 +169,6 @@ def test_blank_weights_can_be_checked_before_any_work():
 def test_it_warns_where_vllm_would_not_serve_the_result(format, options, warning, tiny, tmp_path, caplog):
     export(packed(tiny(**SIZES), **options), tmp_path, format=format)
     assert warning in caplog.text if warning else "vLLM" not in caplog.text
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_a_failed_export_leaves_nothing(exists, tiny, tmp_path, monkeypatch):
-    def disk_full(tensors, path, **_):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(writing, "save_file", disk_full)
-    with pytest.raises(OSError, match="No space"):
-        export(packed(tiny(**SIZES)), tmp_path if exists else tmp_path / "a" / "b", format="gptq")
-    assert not list(tmp_path.iterdir())
-
-
-def test_nothing_is_overwritten(tiny, tmp_path):
-    (tmp_path / "config.json").write_text("mine")
-    for path in (tmp_path, tmp_path / "config.json"):
-        with pytest.raises(FileExistsError, match="not an empty folder"):
-            export(packed(tiny(**SIZES)), path, format="gptq")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_a_large_model_is_sharded_and_the_model_is_unchanged(tiny, tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.foreign import gptq_layer, gptq_settings, write_foreign
-from support.models import IDS, load, logits, quantize, relative_error
+from support.models import IDS, load, logits, quantize, read_config, relative_error
+from support.multimodal import quantize_qwen_vl, save_qwen_vl
 
 from hf_quant_plugin import export
 
@@ -42,6 +43,12 @@ def layers(model, folder):
         ("llama", MIXED),
         ("llama", {"embedding_bits": 4}),
         ("mixtral", {"symmetric": True}),
+        ("mixtral", {"symmetric": True, "overrides": {"experts": {"bits": 8}}}),
+        ("mixtral", {"symmetric": True, "overrides": {"self_attn": {"bits": 8}}}),
+        ("granitemoe", {"skip": "block_sparse_moe"}),
+        ("llama", {"codebook": "fp8", "group_size": -1}),
+        ("llama", {"codebook": "fp8"}),
+        ("mixtral", {"codebook": "fp8", "group_size": -1}),
     ],
     ids=str,
 )
@@ -52,6 +59,51 @@ def test_compressed_tensors_runs_it(kind, options, tiny, tmp_path):
     model = exported(tiny(kind, **SIZES), tmp_path, "compressed-tensors", **options)
     extra = {"quantization_config": CompressedTensorsConfig(dequantize=True)} if "embedding_bits" in options else {}
     assert relative_error(logits(load(tmp_path, dtype=torch.float32, **extra)), logits(model)) < 1e-3
+
+
+def test_compressed_tensors_runs_a_multimodal_model_with_overrides(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = quantize_qwen_vl(save_qwen_vl(tmp_path / "dense"), overrides={"down_proj": {"bits": 8}})
+    export(model, tmp_path / "out", "compressed-tensors")
+    theirs = type(model).from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert relative_error(logits(theirs), logits(model)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"codebook": "mxfp4"}),
+        ("mixtral", {"codebook": "mxfp4"}),
+        ("llama", {"codebook": "nvfp4", "group_size": 16}),
+        ("llama", {"codebook": "nvfp4", "group_size": 16, "overrides": {"down_proj": {"codebook": "fp8"}}}),
+    ],
+    ids=str,
+)
+def test_compressed_tensors_runs_fp4_in_bf16(kind, options, tiny, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = exported(tiny(kind, **SIZES), tmp_path, "compressed-tensors", **options)
+    assert relative_error(logits(load(tmp_path, dtype=torch.bfloat16)), logits(model)) < 0.02
+
+
+@pytest.mark.parametrize("codebook", ["fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_compressed_tensors_unpacks_small_floats_to_the_same_weights(kind, codebook, tiny, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    model = quantize(tiny(kind, **SIZES), codebook=codebook)
+    export(model, tmp_path / "out", "compressed-tensors")
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    tensors, expected = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "dense"))
+    config = QuantizationConfig.model_validate(read_config(tmp_path / "out")["quantization_config"])
+    names = [key.removesuffix("weight_scale") for key in tensors if key.endswith("weight_scale")]
+    assert len(names) == {"llama": 2 * 7, "mixtral": 2 * (4 + 8 * 3)}[kind]
+    for name in names:
+        scheme = config.config_groups["group_1" if "experts" in name else "group_0"]
+        stored = {key.removeprefix(name): tensor for key, tensor in tensors.items() if key.startswith(name)}
+        found = BaseCompressor.get_value_from_registry(scheme.format).decompress(stored, scheme)["weight"]
+        assert torch.equal(found.float(), expected[f"{name}weight"]), name
 
 
 @pytest.mark.parametrize("options", [{}, {"symmetric": True}, {"group_size": -1}], ids=str)
