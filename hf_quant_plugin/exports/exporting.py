@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
@@ -23,7 +23,6 @@ from ..structure.roles import quantized_part
 from ..tensor.weight import QuantWeight
 from .checks import check_layer
 
-FORMATS = tuple(exporters())
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
@@ -66,11 +65,11 @@ def export(model: nn.Module, path: str | os.PathLike[str], format: str) -> None:
         _add_processor_files(quantized, folder)
 
 
-def check(format: str, weights: Mapping[str, QuantWeight], embeddings: Collection[str] = ()) -> None:
-    """Raises what `export` would for layers of these sizes and schemes. The weights may be blanks."""
+def check(format: str, weights: Mapping[str, QuantWeight]) -> None:
+    """Raises what `export` would for linear layers of these sizes and schemes. The weights may be blanks."""
     format = _resolve_format(format)
     for name, weight in weights.items():
-        check_layer(format, name, weight, "embedding" if name in embeddings else "linear")
+        check_layer(format, name, weight, "linear")
 
 
 def check_architecture(format: str, model: PreTrainedModel) -> None:

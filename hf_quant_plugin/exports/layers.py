@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..compat.loader import HAS_CONVERSIONS
 from ..formats.contents import LayerKind, expert_set_of
 from ..formats.rows import gather_rows
 from ..integration import conversions
@@ -22,12 +23,23 @@ from ..structure.stacks import StackLayout, find_stacks, stack_name
 from ..structure.vocabulary import find_output_embeddings
 from ..tensor.weight import TENSOR_NAMES, QuantWeight
 
+_EXPERT_LAYERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # by stack
+
 
 class OutgoingWeight(NamedTuple):
     name: str  # of the layer, in the files
     weight: QuantWeight
     kind: LayerKind
     module_names: tuple[str, ...]  # of the model's layers that it is made from, or of its set of experts
+    published_stacked: bool = False  # an expert's layer, where the architecture's checkpoints have 3-D parameters
+
+
+class _Rows(NamedTuple):
+    """A linear layer of the files, as the numbers of the probes' rows that make it up."""
+
+    name: str
+    rows: Tensor
+    published_stacked: bool = False
 
 
 class _Part(NamedTuple):
@@ -83,39 +95,63 @@ def _convert_siblings(model: PreTrainedModel, siblings: Mapping[str, QuantLayer]
     def get_part(number: int) -> QuantWeight:
         return parts[number].weight()
 
-    for name, rows in _find_rows(model, probes).items():
+    for name, rows, published_stacked in _find_rows(model, probes):
         sources = [parts[number] for number in torch.bucketize(rows, ends, right=True).unique().tolist()]
         module_names = tuple(dict.fromkeys(part.module_name for part in sources))
         weight = gather_rows(name, get_part, heights, rows)
-        yield OutgoingWeight(name, weight, kind_of(model, sources[0].layer), module_names)
+        yield OutgoingWeight(name, weight, kind_of(model, sources[0].layer), module_names, published_stacked)
 
 
-def _find_rows(model: PreTrainedModel, probes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the numbers of the probes' rows that make up each linear layer of the files."""
-    found = {}
+def _find_rows(model: PreTrainedModel, probes: Mapping[str, Tensor]) -> Iterator[_Rows]:
+    """Gives each linear layer that the files will have in place of the probes."""
     for key, probe in conversions.outgoing(model, probes).items():
         route = conversions.route_of(probe)
-        if not route or route.transposed or route.rows.dim() != 1 or not key.endswith(".weight"):
+        if route and route.rows.dim() == 1 and not route.transposed and key.endswith(".weight"):
+            yield _Rows(key.removesuffix(".weight"), route.rows)
+        elif route and (leaves := _find_expert_layers(model, probes, route.rows)):
+            for expert, rows in enumerate(route.rows):
+                for leaf, part in zip(leaves, rows.chunk(len(leaves)), strict=True):
+                    yield _Rows(f"{_set_of_stack(key)}.{expert}.{leaf}", part, published_stacked=True)
+        else:
             raise ValueError(
                 f"Cannot export {' and '.join(probes)}: this architecture's checkpoints do not store such weights as "
                 "linear layers, so no reader would unpack them. Name them in skip."
             )
-        found[key.removesuffix(".weight")] = route.rows
-    return found
 
 
-def split_planned_stacks(model: PreTrainedModel, blanks: Mapping[str, QuantWeight]) -> dict[str, QuantWeight]:
-    """Takes blanks by the names of a dense model's stacks, and returns one for each expert's layer in the files."""
-    stacks, layers = find_stacks(model), {}
+def _find_expert_layers(model: PreTrainedModel, probes: Mapping[str, Tensor], rows: Tensor) -> tuple[str, ...]:
+    """Returns the layers that other libraries cut each expert into, if `rows` are a whole stack of the usual kind."""
+    for name, probe in probes.items():
+        route = conversions.route_of(probe)
+        if HAS_CONVERSIONS and route and rows.dim() == 2 and torch.equal(route.rows, rows):
+            path, _, leaf = name.rpartition(".")
+            holder = model.get_submodule(path)
+            has_bias = any("bias" in each for each, _ in holder.named_parameters(recurse=False))
+            if path.endswith(".experts") and getattr(holder, "is_concatenated", True) and not has_bias:
+                return _EXPERT_LAYERS.get(leaf, ())
+    return ()
+
+
+def _set_of_stack(key: str) -> str:
+    """Readers call a set "experts", even where each stack has a holder of its own, as "input_linear.weight" does."""
+    return f"{key.rsplit('.', 2)[0]}.experts"
+
+
+def planned_weights(model: PreTrainedModel, blanks: Mapping[str, QuantWeight]) -> Iterator[OutgoingWeight]:
+    """Stands in for `packed_weights` before a model is quantized. `blanks` go by the names of its layers and stacks."""
+    stacks = find_stacks(model)
     by_holder: dict[str, list[str]] = defaultdict(list)
-    for name in blanks:
-        by_holder[name.rpartition(".")[0]].append(name)
-    for names in by_holder.values():
+    for name, blank in blanks.items():
+        if name in stacks:
+            by_holder[name.rpartition(".")[0]].append(name)
+        else:
+            yield OutgoingWeight(name, blank, kind_of(model, model.get_submodule(name)), (name,))
+    for holder, names in by_holder.items():
         starts = list(accumulate((stacks[name].experts * stacks[name].rows for name in names), initial=0))
         probes = {name: _make_stack_probe(stacks[name], start) for name, start in zip(names, starts, strict=False)}
-        for layer, rows in _find_rows(model, probes).items():
-            layers[layer] = blanks[names[bisect(starts, int(rows[0])) - 1]].rows(slice(len(rows)))
-    return layers
+        for layer, rows, published_stacked in _find_rows(model, probes):
+            blank = blanks[names[bisect(starts, int(rows[0])) - 1]].rows(slice(len(rows)))
+            yield OutgoingWeight(layer, blank, "linear", (holder,), published_stacked)
 
 
 def packed_weights(model: PreTrainedModel) -> Iterator[OutgoingWeight]:
@@ -166,12 +202,9 @@ def dense_embeddings(model: PreTrainedModel) -> set[str]:
 
 
 def dense_stacks(model: PreTrainedModel) -> set[str]:
-    """Names each set of experts with a dense stack, in the model and the files.
-
-    Readers call the set "experts" even where the stacks have holders of their own, as "input_linear.weight" does.
-    """
+    """Names each set of experts with a dense stack, as the model and the files do."""
     stacks = {name: model.get_parameter(name).to("meta") for name in find_stacks(model)}
     return {
-        expert_set_of(key.removesuffix(".weight")) or f"{key.rsplit('.', 2)[0]}.experts"
+        expert_set_of(key.removesuffix(".weight")) or _set_of_stack(key)
         for key in (*stacks, *conversions.outgoing(model, stacks))
     }

@@ -20,7 +20,6 @@ from ..integration import registration, remote_code
 from ..log import warn_once
 from ..nn.layer import QuantLayer
 from ..structure.roles import quantized_part
-from ..structure.stacks import find_stacks
 from ..tensor.codebooks import CODEBOOKS
 from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight
@@ -36,18 +35,11 @@ def check_architecture(model: PreTrainedModel) -> None:
 
 def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
     """Raises what `prepare` would once the dense `model` had these layers and stacks packed."""
-    encoder, stacks = exporters()[format].encoder, find_stacks(model)
+    encoder, packed = exporters()[format].encoder, {}
     assert encoder
-    planned = [
-        layers.OutgoingWeight(name, blank, layers.kind_of(model, model.get_submodule(name)), (name,))
-        for name, blank in blanks.items()
-        if name not in stacks
-    ]
-    experts = layers.split_planned_stacks(model, {name: blanks[name] for name in blanks if name in stacks})
-    planned += [layers.OutgoingWeight(name, blank, "linear", ()) for name, blank in experts.items()]
-    for layer in planned:
+    for layer in layers.planned_weights(model, blanks):
         check_layer(format, layer.name, layer.weight, layer.kind)
-    packed = {layer.name: _describe_layer(layer, group_size) for layer in planned}
+        packed[layer.name] = _describe_layer(layer, group_size)
     encoder.make_config(Contents(packed, dense=(), dtype=model.dtype))  # it may have one setting for all layers
 
 
@@ -108,6 +100,7 @@ def _describe_layer(layer: layers.OutgoingWeight, usual_group_size: int) -> Pack
         shares_scales=weight.shares_scales,
         codebook=weight.codebook,
         module_names=layer.module_names,
+        published_stacked=layer.published_stacked,
     )
 
 

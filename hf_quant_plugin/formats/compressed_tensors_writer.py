@@ -173,7 +173,10 @@ def _make_config(contents: Contents) -> dict[str, object]:
 # Warnings.
 
 
-def _transformers_objections(contents: Contents) -> Iterator[str]:
+def _transformers_objections_to_experts(contents: Contents) -> Iterator[str]:
+    if reasons := list(stock_transformers.objections_to_stacks(contents)):
+        yield from reasons
+        return
     experts = {layer.scheme for layers in contents.packed_experts.values() for layer in layers.values()}
     if len(experts) > 1:
         yield "version 5 needs one scheme for all experts; change overrides or target_bits"
@@ -183,6 +186,10 @@ def _transformers_objections(contents: Contents) -> Iterator[str]:
         yield "version 5 drops the global scales of NVFP4 experts; quantize with codebook='mxfp4'"
     if any(map(expert_set_of, contents.dense)):
         yield "version 5 does not load dense experts beside packed layers; take the experts out of skip"
+
+
+def _transformers_objections(contents: Contents) -> Iterator[str]:
+    yield from _transformers_objections_to_experts(contents)
     if towers := ", ".join(sorted(contents.packed_towers)):
         yield f"it cannot pack some encoders, such as SigLIP; name {towers} in skip"
     layers = _layers_outside_experts(contents).values()

@@ -38,6 +38,7 @@ class PackedLayer:
     codebook: str = UNIFORM
     # What the model calls the layers that it is made from, or the set of experts that it is cut from.
     module_names: tuple[str, ...] = ()
+    published_stacked: bool = False  # an expert's layer, where the architecture's checkpoints have 3-D parameters
     global_scale: float | None = None  # NVFP4's factor for the whole matrix
 
     @property

@@ -14,7 +14,14 @@ def warnings(format: str, objections: Iterable[str]) -> Iterator[str]:
         )
 
 
+def objections_to_stacks(contents: Contents) -> Iterator[str]:
+    if any(layer.published_stacked for layer in contents.packed.values()):
+        yield "it takes this architecture's experts only as dense stacks; name them in skip"
+
+
 def objections_to_experts(contents: Contents) -> Iterator[str]:
     """For formats whose readers replace linear layers, as version 5 keeps experts in 3-D parameters instead."""
-    if contents.packed_experts:
+    if reasons := list(objections_to_stacks(contents)):
+        yield from reasons
+    elif contents.packed_experts:
         yield "version 5 does not unpack experts; export to 'compressed-tensors' with symmetric=True"

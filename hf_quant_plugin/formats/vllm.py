@@ -94,7 +94,7 @@ def _objections_to_fused_layers(contents: Contents) -> Iterator[str]:
 
 
 def _objections_to_experts(contents: Contents) -> Iterator[str]:
-    with_dense_layers = set(map(expert_set_of, contents.dense))
+    with_dense_layers = {*map(expert_set_of, contents.dense), *contents.dense_stacks}
     for name, layers in contents.packed_experts.items():
         if name in with_dense_layers or len({layer.scheme for layer in layers.values()}) > 1:
             yield "it needs one scheme for all the layers of a block's experts; change overrides, skip or target_bits"

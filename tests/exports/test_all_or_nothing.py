@@ -12,6 +12,7 @@ from support.models import quantize, save_tiny
 
 from hf_quant_plugin import export
 from hf_quant_plugin.exports import exporting, writing
+from hf_quant_plugin.formats import exporters
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 new_or_empty = pytest.mark.parametrize("exists", [False, True])
@@ -102,7 +103,7 @@ def test_nothing_is_overwritten_least_of_all_the_source(tmp_path):
     source = save_tiny("llama", tmp_path / "source", **SIZES)
     (tmp_path / "link").symlink_to(source)
     model, before = quantize(source, method="rtn", group_size=32, fuse=False), describe_tree(tmp_path)
-    for format in exporting.FORMATS:
+    for format in exporters():
         for path in (source, source / "config.json", tmp_path / "link", tmp_path):
             with pytest.raises(FileExistsError, match="not an empty folder"):
                 export(model, path, format)

@@ -12,6 +12,7 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_quant_plugin import QuantConfig, export
+from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
 from hf_quant_plugin.config import resolve_defaults
 from hf_quant_plugin.exports import exporting, writing
 from hf_quant_plugin.integration.plan import make_plan
@@ -57,6 +58,19 @@ def test_experts_go_out_one_by_one(format, tiny, tmp_path):
     names = load_file(tmp_path / "model.safetensors")
     assert any(name.startswith("model.layers.1.block_sparse_moe.experts.7.w3.") for name in names)
     assert "block_sparse_moe.gate" in json.dumps(read_config(tmp_path)["quantization_config"]).replace("\\", "")
+
+
+@pytest.mark.skipif(not HAS_CONVERSIONS, reason="transformers 4 cannot stack them again")
+@pytest.mark.parametrize(("kind", "block"), [("granitemoe", "block_sparse_moe"), ("llama4_text", "feed_forward")])
+def test_experts_that_are_published_stacked_go_out_one_by_one_too(kind, block, tiny, tmp_path, caplog):
+    model = packed(tiny(kind, intermediate_size=64), symmetric=True)
+    assert_comes_back(model, tmp_path, "compressed-tensors")
+    assert "only as dense stacks" in caplog.text and "vLLM" not in caplog.text
+    experts = f"model.layers.1.{block}.experts"
+    gate, up = model.get_submodule(f"{experts}.packed_gate_up_proj").expert(3).qweight.chunk(2)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert torch.equal(tensors[f"{experts}.3.gate_proj.weight_packed"], gate)
+    assert torch.equal(tensors[f"{experts}.3.up_proj.weight_packed"], up)
 
 
 def test_conv1d_layers_go_to_gptq_only(tiny, tmp_path):
@@ -134,8 +148,8 @@ def test_blank_weights_can_be_checked_before_any_work():
     [
         ("mixtral", "compressed-tensors", {"codebook": "nvfp4"}, None),
         ("mixtral", "awq", {"overrides": {"experts": {"group_size": 16}}}, "one group size"),
-        ("mixtral", "gptq", {"overrides": {"experts": {"bits": 5}}}, r"experts\.0\.w1 has 5 bits"),
-        ("granitemoe", "compressed-tensors", {"codebook": "fp8"}, "do not store such weights as linear layers"),
+        ("mixtral", "gptq", {"overrides": {"experts": {"bits": 5}}}, r"experts\.0\.w. has 5 bits"),
+        ("gpt_oss", "compressed-tensors", {"codebook": "fp8"}, "do not store such weights as linear layers"),
         ("granitemoe", "onnx", {}, "stack of experts"),
         ("gpt2", "compressed-tensors", {}, "is a Conv1D"),
         ("llama", "compressed-tensors", {"codebook": "mxfp4"}, "100 inputs, which are not whole mxfp4 groups"),
@@ -145,8 +159,9 @@ def test_blank_weights_can_be_checked_before_any_work():
 def test_a_plan_is_refused_before_any_weight_is_read(kind, format, options, advice, tiny):
     if format == "onnx":
         pytest.importorskip("onnxruntime")
+    architecture = AutoConfig.from_pretrained(tiny(kind))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny(kind)))
+        model = AutoModelForCausalLM.from_config(architecture)
     config = QuantConfig(**{"method": "rtn", **({} if "codebook" in options else {"group_size": 32}), **options})
     config = resolve_defaults(config, pre_quantized=False)
     blanks = {group[0]: blank for group, blank in make_plan(model, config).blanks.items()}
