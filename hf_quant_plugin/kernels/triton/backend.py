@@ -1,6 +1,7 @@
 """Runs the ops on the Triton kernels, with no host sync. Plain torch stands in for one that fails its check."""
 
 import atexit
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, cuda
 
 from ...log import warn_once
-from ...tensor.codebooks import require_codebook
+from ...tensor.codebooks import CODEBOOKS, require_codebook
+from ...tensor.codebooks.interface import TensorSpec
 from ...tensor.groups import row_slabs
 from ...tensor.packing import packed_words
 from ...tensor.scheme import UNIFORM
@@ -18,9 +20,10 @@ from ..interface import Backend
 from ..resident import ResidentWeight
 from ..stacks import with_input_scales
 from . import variants
-from .variants import Form, Kernel, Layer, Variant, ceil_div
+from .codebooks import FORMULAS, codebook_tensors
+from .variants import ExtraForm, Form, Kernel, Layer, Variant, ceil_div
 
-_CODEBOOKS = (UNIFORM,)
+_CODEBOOKS = (UNIFORM, *FORMULAS)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FLOATS: dict[float, torch.dtype] = {2: torch.float16, 4: torch.float32}  # by size: layers hold them as bytes
 # The most dense values that exist at once. Smaller slabs would make torch's products less efficient.
@@ -35,8 +38,9 @@ atexit.register(_kernels.clear)  # Triton cannot unload them once its own module
 # Eager decoding waits for the host, so a call only gathers these facts, as plain tuples.
 # All that follows from them is cached.
 _TensorFacts = tuple[int, torch.dtype, int]  # bytes, dtype and device
-# A layer's codebook, out_features, in_features, bits and group_size, then its tensors in the order of `Layer`.
-_Facts = tuple[str, int, int, int, int, tuple[_TensorFacts | None, ...]]
+# A layer's codebook, out_features, in_features, bits and group_size, then its tensors in the order of `Layer`,
+# and its codebook's extra tensors with their names.
+_Facts = tuple[str, int, int, int, int, tuple[_TensorFacts | None, ...], tuple[tuple[str, _TensorFacts], ...]]
 
 
 def is_on_gpu(tensor: Tensor) -> bool:
@@ -104,9 +108,9 @@ def _kernel(variant: Variant, x: Tensor) -> Kernel | None:
 @lru_cache(4096)
 def _form(facts: _Facts, device: int) -> Form:
     """Checks the tensors against the sizes, since a kernel reads wherever those point."""
-    codebook, out, size, bits, group_size, tensors = facts
+    codebook, out, size, bits, group_size, tensors, extra = facts
     require_codebook(codebook, _CODEBOOKS, "The GPU kernel")
-    if strays := {each[-1] for each in tensors if each} - {device}:
+    if strays := {each[-1] for each in (*tensors, *dict(extra).values()) if each} - {device}:
         found, needed = ("the CPU" if index < 0 else f"GPU {index}" for index in (device, strays.pop()))
         raise RuntimeError(f"The input is on {found}, and this layer is on {needed}. Move one of them.")
     qweight, scale, zero_point, input_scale, bias = tensors
@@ -130,8 +134,21 @@ def _form(facts: _Facts, device: int) -> Form:
         _, bias_dtype, _ = bias
         dtype_of("bias", bias, out, {bias_dtype.itemsize: bias_dtype})
     zero_dtype = dtype_of("zero_point", zero_point, groups, {1: torch.uint8, **_FLOATS}) if zero_point else None
-    scale_dtype = dtype_of("scale", scale, groups, _FLOATS)
-    return Form(size, bits, group_size, scale_dtype, zero_dtype, bool(input_scale), bool(bias))
+    specs = {"scale": CODEBOOKS[codebook].scale, **CODEBOOKS[codebook].extra_tensors}
+
+    def form_of(name: str, tensor: _TensorFacts, spec: TensorSpec) -> ExtraForm:
+        columns = groups // out if spec.covers == "group" else 1
+        if spec.covers == "super-group":  # as many as it has, if they share out the groups
+            columns = math.gcd(tensor[0] // (out * spec.dtypes[0].itemsize), groups // out)
+        return ExtraForm(
+            name, dtype_of(name, tensor, out * columns, {each.itemsize: each for each in spec.dtypes}), columns
+        )
+
+    if (held := {"scale": scale, **dict(extra)}).keys() != specs.keys():
+        raise ValueError(f"A {codebook} weight has the tensors {list(specs)}, not {list(held)}.")
+    scale_form, *extra_forms = (form_of(name, held[name], spec) for name, spec in specs.items())
+    has = (bool(input_scale), bool(bias))
+    return Form(size, bits, group_size, scale_form.dtype, zero_dtype, *has, codebook, tuple(extra_forms))
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -148,8 +165,12 @@ def _describe_layer(w: ResidentWeight, bias: Tensor | None, dtype: torch.dtype) 
     for tensor in (w.qweight, w.scale, w.zero_point, w.input_scale, bias):
         facts.append(None if tensor is None else (tensor.nbytes, tensor.dtype, tensor.get_device()))
         values.append(values[0] if tensor is None else _aligned(tensor))
-    layer = Layer._make((*values, w.out_features, float(w.gain)))
-    return (w.codebook, w.out_features, w.in_features, w.bits, w.group_size, tuple(facts)), layer
+    sizes = (w.codebook, w.out_features, w.in_features, w.bits, w.group_size)
+    if w.codebook not in FORMULAS:
+        return (*sizes, tuple(facts), ()), Layer._make((*values, w.out_features, float(w.gain), ()))
+    extra_facts = tuple((name, (t.nbytes, t.dtype, t.get_device())) for name, t in w.extra.items())
+    extra = codebook_tensors(w.codebook, {name: _aligned(t) for name, t in w.extra.items()}, w.qweight.device)
+    return (*sizes, tuple(facts), extra_facts), Layer._make((*values, w.out_features, float(w.gain), extra))
 
 
 def _has_kernel_for(dtype: torch.dtype) -> bool:

@@ -15,6 +15,7 @@ from triton.language import constexpr
 
 _POINTERS = {
     torch.uint8: "*u8",
+    torch.int8: "*i8",
     torch.int32: "*i32",
     torch.int64: "*i64",
     torch.float16: "*fp16",

@@ -4,6 +4,7 @@ The problem is made up, since the first real one may be all zeros. It is small, 
 edge each way, and it runs the very binary that real ones will: sizes other than the inputs' come at run time.
 """
 
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +12,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...tensor.codebooks.scaled import ScaleCode
 from ...tensor.packing import pack
+from ...tensor.scheme import UNIFORM
 from ...tensor.weight import QuantWeight
 from ..reference import ACTIVATIONS
+from .codebooks import FORMULAS, codebook_tensors
 from .dense import Dense
 from .dot import Dot
 from .gemv import Gemv
@@ -65,36 +69,72 @@ class _Probe:
     def blank(self, *shape: int) -> Tensor:
         return torch.full(shape, torch.nan, dtype=self.variant.dtype, device=self.device)
 
-    def layer(self, form: Form, height: int, experts: int = 1) -> tuple[Layer, Tensor, Tensor]:
-        """A layer, with its weight and bias in float64. Every dtype holds the weight exactly, so a product has
-        only the error of its fp32 sums, and one wrong term shows."""
+    def uniform_weight(self, form: Form, rows: int) -> QuantWeight:
+        """Returns a weight that every dtype holds exactly, so that one wrong term of a product shows."""
         size, bits = form.in_features, form.bits
-        groups = (experts * height, ceil_div(size, form.group_size))
-        qweight = pack(self.integers(0, 1 << bits, experts * height, size).to(torch.uint8), bits)
+        groups = (rows, ceil_div(size, form.group_size))
+        qweight = pack(self.integers(0, 1 << bits, rows, size).to(torch.uint8), bits)
         scale = (self.signs(*groups) * 2 ** self.integers(0, 3, *groups) / 2**bits).to(form.scale)
         weight = QuantWeight(qweight, scale, None, None, size, bits, form.group_size)
         if form.zero_point is not None:
             weight = replace(weight, zero_point=self.integers(0, 256, *groups).to(torch.uint8))
             if form.zero_point.is_floating_point:
                 weight = replace(weight, zero_point=weight.zero().to(form.zero_point))
+        return weight
+
+    def codebook_weight(self, form: Form, rows: int) -> QuantWeight:
+        """Returns a random weight whose values are of about 1."""
+        formula, groups = FORMULAS[form.codebook], ceil_div(form.in_features, form.group_size)
+        values = formula.code_values(torch.arange(1 << form.bits).to(torch.uint8)).nan_to_num(0.0).abs()
+        codes = self.integers(0, 1 << form.bits, rows, form.in_features)
+        codes = torch.where(values[codes] == 0, 0, codes).to(torch.uint8)  # which leaves out NaN
+        exponent = -math.ceil(math.log2(values.max()))
+        # For each way to code a scale: the codes to draw from, and how large they get.
+        low, high, largest = {
+            ScaleCode.INT8: (-128, 128, 128),
+            ScaleCode.E4M3: (0, 127, 256),
+            ScaleCode.E8M0: (126 + exponent, 129 + exponent, 1),
+            ScaleCode.NIBBLES: (0, 256, 16),
+        }.get(formula.scale_code, (0, 256, 1))
+
+        def tensor(dtype: torch.dtype, columns: int) -> Tensor:
+            if not dtype.is_floating_point:
+                return self.integers(low, high, rows, columns).to(dtype)
+            return (self.signs(rows, columns) * 2.0 ** (exponent + self.integers(0, 2, rows, columns)) / largest).to(
+                dtype
+            )
+
+        extra = {each.name: tensor(each.dtype, each.columns) for each in form.extra}
+        sizes = (form.in_features, form.bits, form.group_size)
+        qweight, scale = pack(codes, form.bits), tensor(form.scale, groups)
+        return QuantWeight(qweight, scale, None, None, *sizes, codebook=form.codebook, extra=extra)
+
+    def layer(self, form: Form, height: int, experts: int = 1) -> tuple[Layer, Tensor, Tensor]:
+        """Returns a layer, with its weight and bias in float64."""
+        size = form.in_features
+        make = self.uniform_weight if form.codebook == UNIFORM else self.codebook_weight
+        weight = make(form, experts * height)
         if form.has_input_scale:
             weight = replace(weight, input_scale=(2 ** self.integers(0, 3, size)).float() / 2)
         bias = self.values(1, height) if form.has_bias else None
-        tensors = (qweight, scale, weight.zero_point, weight.input_scale, bias)
-        moved = [(qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
-        layer = Layer._make((*moved, height, _GAIN))
+        tensors = (weight.qweight, weight.scale, weight.zero_point, weight.input_scale, bias)
+        moved = [(weight.qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
+        layer = Layer._make((*moved, height, _GAIN, ()))
+        if form.codebook != UNIFORM:
+            layer = layer._replace(codebook=codebook_tensors(form.codebook, weight.to(self.device).extra, self.device))
         return layer, _GAIN * weight.dequantize().double(), torch.zeros(height) if bias is None else bias.double()
 
     def rows(self, kernel: Kernel) -> list[_Comparison]:
         (form,), count = self.variant.forms, 2 * self.variant.tiles.outputs + 3
         layer, weight, _ = self.layer(form, count + 5)
         found = self.blank(count, form.in_features)
+        allowed = 0.0 if form.codebook == UNIFORM else 1e-5  # a multiply and an add may be rounded as one
         if self.variant.indexed:
             index = self.integers(0, len(weight), count)
             kernel(layer, found, index=index.to(self.device))
-            return [(found, weight[index], 0.0)]
+            return [(found, weight[index], allowed)]
         kernel(layer, found, 5)
-        return [(found, weight[5:], 0.0)]
+        return [(found, weight[5:], allowed)]
 
     def products(self, kernel: Kernel) -> list[_Comparison]:
         variant, size = self.variant, self.variant.forms[0].in_features
@@ -117,7 +157,10 @@ class _Probe:
                 for inputs, matrix in ((x.double(), weight), (x.double().abs(), weight.abs()))
             )
             layers.append(layer)
-            results.append((sums + bias, 1e-5 * (sizes + 1)))
+            allowed = 1e-5 * (sizes + 1)
+            if form.codebook != UNIFORM and variant.kernel == "dot":  # which rounds the weight to the input's dtype
+                allowed += 3 * torch.finfo(variant.dtype).eps * (x.double().square() @ weight.square().T).max().sqrt()
+            results.append((sums + bias, allowed))
         if variant.activation:
             (gate, gate_error), (up, up_error) = results
             results = [

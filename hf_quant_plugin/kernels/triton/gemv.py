@@ -11,21 +11,26 @@ from torch import Tensor
 
 from .binary import Binary
 from .epilogue import gated, with_gain_and_bias
-from .unpack import load_by_input, load_grid, load_windows, tiny_code
+from .unpack import load_by_input, load_grid, load_windows, look_up, tiny_code
 from .variants import Layer, Variant, ceil_div, readings
 
 
 @triton.jit
-def _add_products(sums, windows, x, INDEX: tl.constexpr, STRIDE: tl.constexpr, BITS: tl.constexpr):
-    """Adds `code * x * 2^-85` for every `STRIDE`th code from `INDEX` on. `x` is `[windows, those codes]`."""
+def _add_products(sums, layer, windows, x, INDEX: tl.constexpr, STRIDE: tl.constexpr, READING: tl.constexpr):
+    """Adds `level * x` for every `STRIDE`th code from `INDEX` on. `x` is `[windows, those codes]`.
+
+    Without a table, the level is `code * 2^-85`.
+    """
     COUNT: tl.constexpr = x.shape[0]
-    if x.shape[1] == 1:
-        code, unit = tiny_code(windows, INDEX, BITS, 64)
-        sums += code * (tl.reshape(x, [COUNT]) * unit)[None, :]
-    else:
+    if x.shape[1] > 1:
         even, odd = tl.split(tl.reshape(x, [COUNT, x.shape[1] // 2, 2]))
-        sums = _add_products(sums, windows, even, INDEX, 2 * STRIDE, BITS)
-        sums = _add_products(sums, windows, odd, INDEX + STRIDE, 2 * STRIDE, BITS)
+        sums = _add_products(sums, layer, windows, even, INDEX, 2 * STRIDE, READING)
+        sums = _add_products(sums, layer, windows, odd, INDEX + STRIDE, 2 * STRIDE, READING)
+    elif READING.decoding.has_table:
+        sums += look_up(layer, windows, INDEX, READING) * tl.reshape(x, [COUNT])[None, :]
+    else:
+        code, unit = tiny_code(windows, INDEX, READING.bits, 64)
+        sums += code * (tl.reshape(x, [COUNT]) * unit)[None, :]
     return sums
 
 
@@ -40,15 +45,20 @@ def _outputs(x, layer, first, output, live, READING: tl.constexpr):
     total = tl.zeros([BLOCK_N, CHUNKS], tl.float32)
     for step in range((READING.inputs + READING.step - 1) // READING.step):
         windows = load_windows(layer, first, outputs, live, step, READING)
-        scale, zero = load_grid(layer, first, outputs, live, step, READING)
+        scale, zero, offset = load_grid(layer, first, outputs, live, step, READING)
         k = step * READING.step + tl.arange(0, WINDOWS)[:, None] * CODES + tl.arange(0, CODES)[None, :]
         inputs = load_by_input(x, k, READING)
         if READING.has_input_scale:
             inputs *= load_by_input(layer.input_scale, k, READING)
-        sums = _add_products(tl.zeros([BLOCK_N, WINDOWS], tl.float32), windows, inputs, 0, 1, READING.bits)
+        sums = _add_products(tl.zeros([BLOCK_N, WINDOWS], tl.float32), layer, windows, inputs, 0, 1, READING)
         sums = tl.sum(tl.reshape(sums, [BLOCK_N, CHUNKS, WINDOWS // CHUNKS]), 2)
         input_sums = tl.sum(tl.reshape(inputs, [CHUNKS, READING.chunk]), 1)
-        total += scale * (sums * 2.0**85 - zero * input_sums[None, :])
+        if READING.decoding.has_table:
+            total += scale * sums
+        else:
+            total += scale * (sums * 2.0**85 - zero * input_sums[None, :])
+        if READING.decoding.has_offset:
+            total += offset * input_sums[None, :]
     return with_gain_and_bias(tl.sum(total, 1), layer, output, READING)
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 @triton.jit
 def load_windows(layer, first, outputs, live, step, READING: tl.constexpr):
-    """uint32 `[outputs, windows]`, each with a window's codes in its low bits."""
+    """Returns uint32 `[outputs, windows]`, each with a window's codes in its low bits."""
     WIDTH: tl.constexpr = READING.bits * READING.window
     WORDS: tl.constexpr = (READING.inputs * READING.bits + 31) // 32
     COUNT: tl.constexpr = READING.step // READING.window
@@ -39,8 +39,54 @@ def load_windows(layer, first, outputs, live, step, READING: tl.constexpr):
 
 
 @triton.jit
+def _e4m3(codes):
+    """Moved into an fp16, the bits of an FP8 code stand for its value / 256."""
+    halves = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).to(tl.uint16)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def _e2m1(codes):
+    """Decodes FP4. Moved into an fp16, a code's bits stand for its value / 2^14."""
+    halves = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.uint16)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def _load_by_group(values, first, outputs, column, mask, COLUMNS: tl.constexpr):
+    return tl.load(values + first * COLUMNS + outputs[:, None] * COLUMNS + column[None, :], mask, other=0)
+
+
+@triton.jit
+def _decode_scales(layer, stored, first, outputs, group, mask, READING: tl.constexpr):
+    """Returns the scale and the offset of a weight with a codebook, as tensor/codebooks/scaled.py does."""
+    GROUPS: tl.constexpr = (READING.inputs + READING.group_size - 1) // READING.group_size
+    SUPERS: tl.constexpr = READING.decoding.supers
+    offset = tl.zeros(stored.shape, tl.float32)
+    if READING.decoding.scale == "nibbles":
+        scale, offset = (stored & 15).to(tl.float32), (stored >> 4).to(tl.float32)
+    else:
+        if READING.decoding.scale == "table":
+            scale = tl.load(layer.codebook.scale_levels + stored.to(tl.int32))
+        elif READING.decoding.scale == "e4m3":
+            scale = _e4m3(stored.to(tl.uint32))
+        else:
+            scale = stored.to(tl.float32)
+        if READING.decoding.has_offset:
+            offset = _load_by_group(layer.codebook.group_offset, first, outputs, group, mask, GROUPS).to(tl.float32)
+    if SUPERS > 0:
+        run = group // (GROUPS // SUPERS)
+        scale *= _load_by_group(layer.codebook.super_scale, first, outputs, run, mask, SUPERS).to(tl.float32)
+        if READING.decoding.has_offset:
+            offset *= _load_by_group(layer.codebook.super_offset, first, outputs, run, mask, SUPERS).to(tl.float32)
+    if READING.decoding.has_shift:
+        scale += _load_by_group(layer.codebook.scale_shift, first, outputs, group * 0, mask, 1)
+    return scale, offset
+
+
+@triton.jit
 def load_grid(layer, first, outputs, live, step, READING: tl.constexpr):
-    """The scale and the zero point of each chunk: fp32 `[outputs, chunks]`."""
+    """Returns the scale, the zero point and the offset of each chunk, as fp32 `[outputs, chunks]`."""
     BITS: tl.constexpr = READING.bits
     GROUPS: tl.constexpr = (READING.inputs + READING.group_size - 1) // READING.group_size
     COUNT: tl.constexpr = READING.step // READING.chunk
@@ -52,14 +98,17 @@ def load_grid(layer, first, outputs, live, step, READING: tl.constexpr):
     if READING.inputs % READING.step != 0:
         mask = mask & (group < GROUPS)[None, :]
     at = outputs[:, None] * GROUPS + group[None, :]
-    scale = tl.load(layer.scale + first * GROUPS + at, mask, other=0).to(tl.float32)
-    if not READING.has_zero_point:
+    stored = tl.load(layer.scale + first * GROUPS + at, mask, other=0)
+    scale, offset = _decode_scales(layer, stored, first, outputs, group, mask, READING)
+    if READING.decoding.levels != "uniform":
+        zero = tl.full(scale.shape, READING.decoding.zero, tl.float32)
+    elif not READING.has_zero_point:
         zero = tl.full(scale.shape, 0.5 if BITS == 1 else 2.0 ** (BITS - 1), tl.float32)
     else:
         zero = tl.load(layer.zero_point + first * GROUPS + at, mask, other=0).to(tl.float32)
         if layer.zero_point.dtype.element_ty == tl.uint8:
             zero *= 2.0 ** (BITS - 8)
-    return scale, zero
+    return scale, zero, offset
 
 
 @triton.jit
@@ -82,15 +131,33 @@ def tiny_code(windows, INDEX: tl.constexpr, BITS: tl.constexpr, POWER: tl.conste
 
 
 @triton.jit
-def _levels(windows, scale, zero, INDEX: tl.constexpr, STRIDE: tl.constexpr, READING: tl.constexpr):
-    """Every `STRIDE`th code from `INDEX` on, dequantized. `zero` comes divided by 2^23, and `scale` multiplied."""
-    if READING.window == STRIDE:
-        code, unit = tiny_code(windows, INDEX, READING.bits, 126)
-        levels = (code * unit - zero) * scale
+def look_up(layer, windows, INDEX: tl.constexpr, READING: tl.constexpr):
+    """Returns the level of code `INDEX` of each window, for a codebook that has a table."""
+    codes = (windows >> (INDEX * READING.bits)) & ((1 << READING.bits) - 1)
+    if READING.decoding.levels == "e4m3":
+        values = _e4m3(codes)
+    elif READING.decoding.levels == "e2m1":
+        values = _e2m1(codes)
     else:
-        even = _levels(windows, scale, zero, INDEX, 2 * STRIDE, READING)
-        levels = tl.interleave(even, _levels(windows, scale, zero, INDEX + STRIDE, 2 * STRIDE, READING))
-    return levels
+        values = tl.load(layer.codebook.levels + codes.to(tl.int32))
+    return values
+
+
+@triton.jit
+def _values(layer, windows, scale, zero, offset, INDEX: tl.constexpr, STRIDE: tl.constexpr, READING: tl.constexpr):
+    """Dequantizes every `STRIDE`th code from `INDEX` on."""
+    if READING.window != STRIDE:
+        even = _values(layer, windows, scale, zero, offset, INDEX, 2 * STRIDE, READING)
+        values = tl.interleave(even, _values(layer, windows, scale, zero, offset, INDEX + STRIDE, 2 * STRIDE, READING))
+    else:
+        if READING.decoding.has_table:
+            values = look_up(layer, windows, INDEX, READING) * scale
+        else:  # `zero` comes divided by 2^23, and `scale` multiplied by it
+            code, unit = tiny_code(windows, INDEX, READING.bits, 126)
+            values = (code * unit - zero) * scale
+        if READING.decoding.has_offset:
+            values += offset
+    return values
 
 
 @triton.jit
@@ -102,11 +169,13 @@ def _repeat(values, TIMES: tl.constexpr):
 
 @triton.jit
 def dequantize(layer, first, outputs, live, step, READING: tl.constexpr):
-    """fp32 `[outputs, inputs]`, without the gain. Past the last input it is finite, but not zero."""
+    """Returns fp32 `[outputs, inputs]`, without the gain. Past the last input it is finite, but not zero."""
     windows = load_windows(layer, first, outputs, live, step, READING)
-    scale, zero = load_grid(layer, first, outputs, live, step, READING)
+    scale, zero, offset = load_grid(layer, first, outputs, live, step, READING)
     TIMES: tl.constexpr = READING.chunk // READING.window
-    dense = _levels(windows, _repeat(scale * 2.0**23, TIMES), _repeat(zero * 2.0**-23, TIMES), 0, 1, READING)
+    if not READING.decoding.has_table:
+        scale, zero = scale * 2.0**23, zero * 2.0**-23
+    dense = _values(layer, windows, _repeat(scale, TIMES), _repeat(zero, TIMES), _repeat(offset, TIMES), 0, 1, READING)
     if READING.has_input_scale:
         dense *= load_by_input(layer.input_scale, step * READING.step + tl.arange(0, READING.step), READING)[None, :]
     return dense

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...tensor.scheme import UNIFORM
+from .codebooks import FORMULAS, CodebookTensors, Decoding, decoding_of
+
 MAX_GEMV_ROWS = 4
 # Each row unpacks the weight again. From the third row on, that only pays while a launch costs as much.
 MAX_GEMV_WORK = 1 << 26
@@ -17,6 +20,14 @@ MAX_GEMV_WORK = 1 << 26
 MAX_DOT_ROWS = 256
 MAX_SPLITS = 8
 PROGRAMS_PER_PROCESSOR = 3
+
+
+class ExtraForm(NamedTuple):
+    """One of a codebook's extra tensors."""
+
+    name: str
+    dtype: torch.dtype
+    columns: int
 
 
 class Form(NamedTuple):
@@ -29,6 +40,8 @@ class Form(NamedTuple):
     zero_point: torch.dtype | None
     has_input_scale: bool
     has_bias: bool
+    codebook: str = UNIFORM
+    extra: tuple[ExtraForm, ...] = ()
 
     @property
     def run(self) -> int:
@@ -61,6 +74,7 @@ class Layer(NamedTuple):
     bias: Tensor
     height: int  # its outputs, or one expert's
     gain: float
+    codebook: CodebookTensors | tuple[()] = ()
 
 
 Kernel = Callable[..., None]  # a compiled variant, which writes into the tensors that it is given
@@ -123,7 +137,8 @@ def gemv(dtype: torch.dtype, forms: tuple[Form, ...]) -> Variant:
     most = (4, 2) if all(form.is_regular for form in forms) else (8, 4, 2)
     # As many warps as leave little of the last step empty.
     warps = next((count for count in most if -size % (count * per_warp) <= size // 4), 1)
-    return Variant("gemv", dtype, forms, Tiles(1, 8, warps * per_warp, warps))
+    outputs = 4 if any(_decoding(form).has_table for form in forms) else 8  # decoding a table takes more registers
+    return Variant("gemv", dtype, forms, Tiles(1, outputs, warps * per_warp, warps))
 
 
 def dot(dtype: torch.dtype, forms: tuple[Form, ...], rows: int) -> Variant:
@@ -158,6 +173,14 @@ class Reading:
     has_zero_point: bool
     has_input_scale: bool
     has_bias: bool
+    decoding: Decoding
+
+
+def _decoding(form: Form) -> Decoding:
+    if form.codebook == UNIFORM:
+        return Decoding()
+    supers = next((each.columns for each in form.extra if each.name == "super_scale"), 0)
+    return decoding_of(FORMULAS[form.codebook], supers)
 
 
 def readings(variant: Variant) -> tuple[Reading, ...]:
@@ -166,6 +189,6 @@ def readings(variant: Variant) -> tuple[Reading, ...]:
     def reading(form: Form) -> Reading:
         chunk = form.per_thread if variant.kernel == "gemv" else min(form.run, step)
         has = (form.zero_point is not None, form.has_input_scale, form.has_bias)
-        return Reading(form.in_features, form.bits, form.group_size, step, chunk, form.window, *has)
+        return Reading(form.in_features, form.bits, form.group_size, step, chunk, form.window, *has, _decoding(form))
 
     return tuple(map(reading, variant.forms))

@@ -17,6 +17,9 @@ from triton.backends.compiler import GPUTarget
 
 from hf_quant_plugin.kernels.triton import check, variants
 from hf_quant_plugin.kernels.triton.binary import Binary
+from hf_quant_plugin.tensor.codebooks import CODEBOOKS
+from hf_quant_plugin.tensor.scheme import Scheme
+from hf_quant_plugin.tensor.weight import blank_weight
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 BFLOAT, HALF = torch.bfloat16, torch.float16
@@ -24,6 +27,13 @@ BFLOAT, HALF = torch.bfloat16, torch.float16
 
 def form(bits=4, group_size=64, in_=4096, **changes):
     return variants.Form(in_, bits, group_size, HALF, torch.uint8, True, False)._replace(**changes)
+
+
+def codebook_form(name, in_=4096):
+    codebook = CODEBOOKS[name]
+    blank = blank_weight(8, in_, Scheme(codebook.bits or 4, codebook.group_size or 64, codebook=name), False)
+    extra = tuple(variants.ExtraForm(leaf, tensor.dtype, tensor.shape[1]) for leaf, tensor in blank.extra.items())
+    return variants.Form(in_, blank.bits, blank.group_size, blank.scale.dtype, None, False, False, name, extra)
 
 
 def each_kernel(each, dtype=BFLOAT, rows=(16,)):
@@ -35,6 +45,8 @@ def chosen(everything):
     yield from each_kernel(form(), rows=(16, 64))
     if not everything:
         return
+    for name in ("affine", "nf4_nested", "fp8", "mxfp4", "nvfp4", "q2_k", "q4_k", "q6_k"):
+        yield from each_kernel(codebook_form(name))
     for bits in (1, 2, 3, 5, 6, 7, 8):
         yield from each_kernel(form(bits), HALF if bits % 2 else BFLOAT, rows=(16, 64))
     yield from each_kernel(form(in_=14336), rows=(32,))
