@@ -2,6 +2,7 @@
  * first and writes results to the second; test_toolchains.py has the other half. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernel.h"
 
@@ -13,6 +14,21 @@ static void *next_buffer(void) {
     void *buffer = size ? malloc((size_t)size) : NULL;
     if (size && fread(buffer, (size_t)size, 1, input) != 1) exit(2);
     return buffer;
+}
+
+/* Reads what `add_codebook` takes, and the codebook's tensors. A uniform weight has none of it. */
+static void read_codebook(hq_weight *w) {
+    static hq_codebook codebook;
+    const int64_t *n = next_buffer();
+    if (!n) return;
+    codebook = (hq_codebook){.level_kind = n[0], .zero = (int)n[1], .scale_code = n[2], .has_offset = (int)n[3],
+                             .has_supers = n[4] >= 0, .super_dtype = n[4] == HQ_F16 ? HQ_F16 : HQ_F32};
+    memcpy(codebook.levels, next_buffer(), sizeof codebook.levels);
+    memcpy(codebook.scale_levels, next_buffer(), sizeof codebook.scale_levels);
+    hq_fit_byte_levels(&codebook);
+    w->codebook = &codebook, w->supers = n[5], w->super_span = w->groups / w->supers, w->offset_dtype = w->scale_dtype;
+    w->offset = next_buffer(), w->super_scale = next_buffer(), w->super_offset = next_buffer();
+    w->scale_shift = next_buffer();
 }
 
 int main(int count, char **paths) {
@@ -30,6 +46,7 @@ int main(int count, char **paths) {
         w.codes = (uint8_t *)tiles;
         w.scale = next_buffer(), w.zero_point = next_buffer(), w.input_scale = next_buffer();
         call.x = next_buffer(), call.bias = next_buffer();
+        read_codebook(&w);
         const size_t size = call.rows * w.out * hq_dtype_size(call.dtype);
         const int64_t last_row = w.out - 1;
         float *dense = malloc(4 * w.in);

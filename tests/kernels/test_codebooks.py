@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from support.codebook_weights import FORMS, assert_codebook_product, codebook_problems, codebook_weight, decode_codebook
 from support.models import relative_error
+from support.oracle import problems
 
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.cpu import backend
@@ -34,6 +35,27 @@ def test_products_and_rows_match_numpy(isa, problem):
         rows = backend.rows(tiled, torch.arange(weight.out_features))
     assert_codebook_product(y, x, weight, bias, int8 and x.dtype in cpu.DTYPE_CODES, gain=0.5)
     assert torch.equal(rows, weight.dequantize()) and from_tiles(tiled).equals(weight)
+
+
+@pytest.mark.skipif("avx512-vnni" not in cpu.ISAS, reason="needs a CPU with AVX-512 VNNI")
+@given(problems() | codebook_problems())
+def test_vnni_gives_the_same_bits_as_avx2(problem):
+    x, weight, bias, int8 = problem
+    results = []
+    for name in ("avx512-vnni", "avx2"):
+        with patch.object(cpu, "isa", cpu.ISAS.index(name)):
+            results.append(backend.linear(x, to_tiles(weight), bias, int8))
+    assert torch.equal(*results)
+
+
+@each_isa
+@pytest.mark.parametrize("code", [0, 1, 254])
+def test_the_smallest_and_largest_powers_of_two_are_exact(isa, code):
+    weight = codebook_weight("mxfp4", 8, 32)
+    weight.scale.fill_(code)
+    weight.qweight.fill_(0x22222222)  # the code of 1.0
+    with patch.object(cpu, "isa", isa):
+        assert (backend.rows(to_tiles(weight), torch.arange(8)) == 2.0 ** (code - 127)).all()
 
 
 @each_isa

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import given, settings
+from support.codebook_weights import FORMS, assert_codebook_product, codebook_problems, codebook_weight
 from support.models import run_python
 from support.oracle import assert_product, problems
 
 from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.cpu.codebooks import describe_codebooks
 from hf_quant_plugin.kernels.cpu.tiles import to_tiles
 
 pytestmark = pytest.mark.toolchain
@@ -43,9 +45,21 @@ def build(compiler, sources, output, link=()):
 
 @pytest.fixture(scope="module")
 def cases():
+    """Random problems, and a decoding step for each codebook at the sizes that files have."""
     found = []
-    settings(max_examples=200)(given(problems())(lambda problem: found.append(problem)))()
-    return found
+    for strategy in (problems(), codebook_problems()):
+        settings(max_examples=200)(given(strategy)(lambda problem: found.append(problem)))()
+    return found + [(torch.randn(1, 512), codebook_weight(name, 9, 512, supers=2), None, True) for name in FORMS]
+
+
+def codebook_buffers(weight, tiled):
+    """Returns what `read_codebook` in harness.c reads."""
+    if weight.codebook == "uniform":
+        return [None]
+    *traits, levels, scale_levels = dict(describe_codebooks())[weight.codebook]
+    supers = weight.extra["super_scale"].shape[1] if "super_scale" in weight.extra else 1
+    extra = map(tiled.extra.get, ("group_offset", "super_scale", "super_offset", "scale_shift"))
+    return [torch.tensor([*traits, supers]), levels, scale_levels, *extra]
 
 
 def check_harness(command, isa, cases, folder):
@@ -53,15 +67,17 @@ def check_harness(command, isa, cases, folder):
         for x, weight, bias, int8 in cases:
             w, dtypes = to_tiles(weight), cpu.DTYPE_CODES
             shape = (w.out_features, w.in_features, w.bits, w.group_size)
-            sizes = torch.tensor([*shape, dtypes[weight.scale.dtype], len(x), dtypes[x.dtype], int8])
-            for tensor in (sizes, weight.qweight, w.scale, w.zero_point, w.input_scale, x, bias):
+            sizes = torch.tensor([*shape, dtypes.get(weight.scale.dtype, 0), len(x), dtypes[x.dtype], int8])
+            tensors = (sizes, weight.qweight, w.scale, w.zero_point, w.input_scale, x, bias)
+            for tensor in (*tensors, *codebook_buffers(weight, w)):
                 data = b"" if tensor is None else tensor.flatten().view(torch.uint8).numpy().tobytes()
                 file.write(len(data).to_bytes(8, "little") + data)
     assert subprocess.check_output([*command, folder / "in", folder / "out"], text=True).strip() == isa
     with open(folder / "out", "rb") as file:
         for x, weight, bias, int8 in cases:
             y = torch.frombuffer(bytearray(file.read(len(x) * weight.out_features * x.element_size())), dtype=x.dtype)
-            assert_product(y.view(len(x), -1), x, weight, bias, int8)
+            check = assert_product if weight.codebook == "uniform" else assert_codebook_product
+            check(y.view(len(x), -1), x, weight, bias, int8)
             last_row = torch.frombuffer(bytearray(file.read(4 * weight.in_features)), dtype=torch.float32)
             assert torch.equal(last_row, weight.dequantize()[-1])
 
@@ -73,15 +89,16 @@ def test_arm_picks_neon_only_where_it_runs(compiler, cases, tmp_path):
     need(compiler[0], "aarch64-linux-gnu-gcc", "qemu-aarch64")
     program = build([*compiler, "-O2"], [*CORE, HERE / "harness.c"], tmp_path / "harness", ["-static"])
     check_harness([*ARM, "cortex-a76", program], "neon", cases, tmp_path)
-    check_harness([*ARM, "cortex-a53", program], "portable", cases[-40:], tmp_path)
+    check_harness([*ARM, "cortex-a53", program], "portable", cases[::7], tmp_path)
 
 
-@pytest.mark.skipif(cpu.ISAS[:1] != ("avx2",), reason="needs an x86 CPU with AVX2")
-def test_clang_on_x86_picks_avx2_only_where_it_runs(cases, tmp_path):
+@pytest.mark.skipif("avx2" not in cpu.ISAS, reason="needs an x86 CPU with AVX2")
+def test_clang_on_x86_picks_each_instruction_set_only_where_it_runs(cases, tmp_path):
     need("clang", "qemu-x86_64")
     program = build(["clang", "-O2"], [*CORE, HERE / "harness.c"], tmp_path / "harness")
-    check_harness([program], "avx2", cases, tmp_path)
-    check_harness(["qemu-x86_64", "-cpu", "Nehalem", program], "portable", cases[-40:], tmp_path)
+    check_harness([program], cpu.ISAS[0], cases, tmp_path)
+    check_harness(["qemu-x86_64", "-cpu", "Haswell", program], "avx2", cases[::3], tmp_path)
+    check_harness(["qemu-x86_64", "-cpu", "Nehalem", program], "portable", cases[::7], tmp_path)
 
 
 def test_it_builds_for_windows(tmp_path):
@@ -116,4 +133,5 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
         "import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); "
         "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
     )
-    assert str(copy) in run_python("-c", script, HERE / "test_cpu.py", HERE / "test_fused.py", env=environment)
+    tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py")]
+    assert str(copy) in run_python("-c", script, *tests, env=environment)

@@ -17,7 +17,7 @@ _SLAB_ELEMENTS = 1 << 21
 @cache
 def _torch_is_fast(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for the dtype, with which torch is fast on many rows."""
-    if cpu.ISAS[0] == "avx2":
+    if "avx2" in cpu.ISAS:
         return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 

@@ -4,7 +4,7 @@
  *   bytes_look_up   replaces each 4-bit code with a byte from a table of 16
  *   bytes_level     one input's eight 4-bit codes, as floats from a table of 16
  *   bytes_e4m3      the four inputs' FP8 codes, as floats of their value / 256
- *   floats_from_i8, floats_from_nibbles */
+ *   floats_from_i8, floats_from_nibbles, floats_from_e8m0 */
 
 /* Groups whose scales are worked out at once. Few enough that the prefetched codes outlast the pause. */
 #define DECODED_GROUPS 16
@@ -185,7 +185,7 @@ static void codebook_panel_exact(const matmul *job, const panel *p, floats (*sum
 }
 
 HQ_INLINE void codebook_panel_rows(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows) {
-    if (job->sum_bits == 4)
+    if (ONE_WAY_TO_SUM || job->sum_bits == 4)
         panel_int8(job, p, row, sums, rows, 4, 1);
     else if (job->sum_bits == 7)
         panel_int8(job, p, row, sums, rows, 7, 1);

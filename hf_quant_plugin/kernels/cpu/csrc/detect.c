@@ -24,6 +24,17 @@ static const hq_isa *vector_isa(void) {
     return (state & ymm_saved) == ymm_saved && r[1] & avx2 ? &hq_avx2 : NULL;
 }
 
+#ifdef HQ_VNNI
+static int has_avx512_vnni(void) {
+    const unsigned f_bw_vl = 1u << 16 | 1u << 30 | 1u << 31, vnni = 1u << 11, zmm_saved = 0xe6;
+    unsigned r[4], state;
+    if (!vector_isa()) return 0;
+    XGETBV(state);
+    CPUID(7, r);
+    return (state & zmm_saved) == zmm_saved && (r[1] & f_bw_vl) == f_bw_vl && r[2] & vnni;
+}
+#endif
+
 #elif defined(HQ_ARM) && defined(__linux__)
 #include <sys/auxv.h>
 
@@ -41,9 +52,14 @@ static const hq_isa *vector_isa(void) { return NULL; }
 #endif
 
 const hq_isa *hq_isa_at(int index) {
-    const hq_isa *best = vector_isa();
-    if (best && index == 0) return best;
-    return index == (best ? 1 : 0) ? &hq_portable : NULL;
+    const hq_isa *found[3];
+    int count = 0;
+#ifdef HQ_VNNI
+    if (has_avx512_vnni()) found[count++] = &hq_avx512_vnni;
+#endif
+    if ((found[count] = vector_isa())) count++;
+    found[count++] = &hq_portable;
+    return index >= 0 && index < count ? found[index] : NULL;
 }
 
 const char *hq_isa_name(const hq_isa *isa) { return isa->name; }

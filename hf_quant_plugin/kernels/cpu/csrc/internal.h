@@ -54,7 +54,7 @@ struct hq_isa {
     } vector;
 };
 
-extern const hq_isa hq_avx2, hq_neon, hq_portable;
+extern const hq_isa hq_avx512_vnni, hq_avx2, hq_neon, hq_portable;
 
 /* Calls `body(context, i)` for each i below `count`. `work` is the total, in multiply-adds. */
 const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t),

@@ -27,6 +27,10 @@
 
 #if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
 #define HQ_X86 1
+/* Windows does not align the stack for the wider registers that a compiler may spill. */
+#if !defined(_WIN32) && (__GNUC__ >= 9 || __clang_major__ >= 10)
+#define HQ_VNNI 1
+#endif
 #elif defined(__aarch64__) && defined(__GNUC__)
 #define HQ_ARM 1
 #endif

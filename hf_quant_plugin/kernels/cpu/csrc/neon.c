@@ -33,6 +33,11 @@ HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) {
     const uint8x8_t nibbles = shift ? vshr_n_u8(vld1_u8(from), 4) : vand_u8(vld1_u8(from), vdup_n_u8(15));
     return floats_from_i16(vreinterpretq_s16_u16(vmovl_u8(nibbles)));
 }
+HQ_INLINE floats floats_from_e8m0(const uint8_t *from) {
+    const uint16x8_t halves = vmaxq_u16(vshll_n_u8(vld1_u8(from), 7), vdupq_n_u16(1 << 6)); /* 2^-127 is subnormal */
+    return (floats){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
+                    vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
+}
 HQ_INLINE floats floats_from_f16(const uint16_t *from) {
     const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
     return (floats){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};

@@ -37,6 +37,7 @@ HQ_INLINE floats floats_fma(floats a, floats b, floats c) { EACH_ROW(floats, a.r
 HQ_INLINE floats floats_from_u8(const uint8_t *from) { EACH_ROW(floats, from[r]); }
 HQ_INLINE floats floats_from_i8(const uint8_t *from) { EACH_ROW(floats, (int8_t)from[r]); }
 HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) { EACH_ROW(floats, (float)(from[r] >> shift & 15)); }
+HQ_INLINE floats floats_from_e8m0(const uint8_t *from) { EACH_ROW(floats, bits_float(from[r] ? (uint32_t)from[r] << 23 : 1u << 22)); }
 HQ_INLINE floats floats_from_f16(const uint16_t *from) { EACH_ROW(floats, from_f16(from[r])); }
 HQ_INLINE floats floats_from_bf16(const uint16_t *from) { EACH_ROW(floats, bits_float((uint32_t)from[r] << 16)); }
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
@@ -60,6 +61,7 @@ HQ_INLINE void bytes_e4m3(bytes v, floats *levels) {
         for (int r = 0; r < 8; r++) levels[j].row[r] = from_f16((v.row[r] >> 8 * j & 128) << 8 | (v.row[r] >> 8 * j & 127) << 7);
 }
 
+#define ONE_WAY_TO_SUM 1
 HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int code_bits, int bits) {
     (void)bits;
     return -(1 << (code_bits - 1)) * (low + high);

@@ -8,6 +8,11 @@
  *            floats_fma, floats_from_u8, floats_from_f16, floats_to_f16
  *   prefetch, and what codebooks.h lists */
 
+/* Defined as 1 where `dots` sums every width alike, which saves compiling a routine for each. */
+#ifndef ONE_WAY_TO_SUM
+#define ONE_WAY_TO_SUM 0
+#endif
+
 /* Segments unpacked at once: their codes for two tiles stay in the L1 cache. */
 #define PANEL_SEGMENTS 16
 #define PANEL_STEPS (PANEL_SEGMENTS * SEGMENT_INPUTS / 4 + 16)
@@ -293,7 +298,7 @@ HQ_INLINE void panel_exact(const matmul *job, const panel *p, int64_t row, float
 HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows) {
     if (!job->call.int8)
         panel_exact(job, p, row, sums, rows);
-    else if (job->w->bits <= 4)
+    else if (ONE_WAY_TO_SUM || job->w->bits <= 4)
         panel_int8(job, p, row, sums, rows, 4, 0);
     else if (job->w->bits <= 7)
         panel_int8(job, p, row, sums, rows, 7, 0);

@@ -17,9 +17,7 @@ HQ_INLINE floats scale_level(const hq_weight *w, int64_t at, hq_scale_code scale
     case HQ_SCALE_INT8: return floats_from_i8(codes);
     case HQ_SCALE_NIBBLES: return floats_from_nibbles(codes, 0);
     case HQ_SCALE_E4M3: return floats_from_e4m3(codes);
-    case HQ_SCALE_E8M0:
-        for (int r = 0; r < 8; r++) values[r] = bits_float((uint32_t)codes[r] << 23 | (uint32_t)(codes[r] == 0) << 22);
-        return floats_load(values);
+    case HQ_SCALE_E8M0: return floats_from_e8m0(codes);
     default:
         for (int r = 0; r < 8; r++) values[r] = w->codebook->scale_levels[codes[r]];
         return floats_load(values);

@@ -1,0 +1,67 @@
+/* The vector operations that avx2.c and avx512_vnni.c share: all but the integer dot products. */
+
+typedef __m256i bytes;
+typedef __m256i dots;
+typedef __m256 floats;
+
+HQ_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *)address, _MM_HINT_T0); }
+
+HQ_INLINE floats floats_load(const float *from) { return _mm256_loadu_ps(from); }
+HQ_INLINE void floats_store(float *to, floats v) { _mm256_storeu_ps(to, v); }
+HQ_INLINE floats floats_all(float value) { return _mm256_set1_ps(value); }
+HQ_INLINE floats floats_mul(floats a, floats b) { return _mm256_mul_ps(a, b); }
+HQ_INLINE floats floats_sub(floats a, floats b) { return _mm256_sub_ps(a, b); }
+HQ_INLINE floats floats_fma(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+HQ_INLINE floats floats_from_u8(const uint8_t *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+}
+HQ_INLINE floats floats_from_i8(const uint8_t *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+}
+HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) {
+    const __m256i wide = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
+    return _mm256_cvtepi32_ps(shift ? _mm256_srli_epi32(wide, 4) : _mm256_and_si256(wide, _mm256_set1_epi32(15)));
+}
+HQ_INLINE floats floats_from_e8m0(const uint8_t *from) {
+    const __m256i powers = _mm256_slli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)), 23);
+    return _mm256_castsi256_ps(_mm256_max_epi32(powers, _mm256_set1_epi32(1 << 22))); /* 2^-127 is subnormal */
+}
+HQ_INLINE floats floats_from_f16(const uint16_t *from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+}
+HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
+}
+HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
+    _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HQ_INLINE bytes bytes_load(const uint8_t *from) { return _mm256_loadu_si256((const __m256i *)from); }
+HQ_INLINE bytes bytes_or(bytes a, bytes b) { return _mm256_or_si256(a, b); }
+HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
+    if (from > to) v = _mm256_srli_epi16(v, from - to);
+    if (from < to) v = _mm256_slli_epi16(v, to - from);
+    return _mm256_and_si256(v, _mm256_set1_epi8((char)(((1 << width) - 1) << to)));
+}
+HQ_INLINE floats bytes_input(bytes v, int64_t input) {
+    const __m256i shifted = _mm256_srlv_epi32(v, _mm256_set1_epi32(8 * (int)input));
+    return _mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(255)));
+}
+HQ_INLINE bytes bytes_look_up(bytes v, bytes table) { return _mm256_shuffle_epi8(table, v); }
+HQ_INLINE floats bytes_level(bytes v, int input, const float *table) {
+    const __m256i codes = _mm256_srli_epi32(v, 8 * input);
+    const floats low = _mm256_permutevar8x32_ps(floats_load(table), codes);
+    const floats high = _mm256_permutevar8x32_ps(floats_load(table + 8), codes);
+    return _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
+}
+HQ_INLINE void bytes_e4m3(bytes v, floats *levels) {
+    /* Sorts the bytes by input, then widens each into the top of an fp16 and shifts its exponent into place. */
+    const __m256i by_input = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+    v = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(v, by_input), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const __m256i zero = _mm256_setzero_si256(), wide[2] = {_mm256_unpacklo_epi8(zero, v), _mm256_unpackhi_epi8(zero, v)};
+    for (int j = 0; j < 2; j++) {
+        const __m256i halves = _mm256_and_si256(_mm256_srai_epi16(wide[j], 1), _mm256_set1_epi16(-0x4080));
+        levels[j] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+        levels[j + 2] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    }
+}
