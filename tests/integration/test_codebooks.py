@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.calibrating import calibrate, same_tensors, unseen_logits, with_outliers
-from support.models import edited_copy, load, logits, quantize, read_config, relative_error
+from support.models import IDS, edited_copy, load, logits, quantize, read_config, relative_error
 
 from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.methods import LEVEL_CODEBOOKS
@@ -112,3 +112,28 @@ def test_a_code_that_stands_for_nan_is_refused(tmp_path, key):
     edited_copy(SAVED / "format-2", tmp_path, tensors=lambda tensors: tensors[key].view(torch.uint8)[1, :1].fill_(0x7F))
     with pytest.raises(ValueError, match=f"{key}.*NaN"):
         load(tmp_path)
+
+
+@each_made
+def test_lora_trains_as_on_the_dense_twin_and_merges_and_reloads(tiny, tmp_path, codebook):
+    peft = pytest.importorskip("peft")
+
+    def trained(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).train()
+        optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.5)
+        for _ in range(3):
+            model(input_ids=IDS, labels=IDS).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.eval()
+
+    base, twin = (quantize(tiny(), codebook=codebook, int8_activations=False, fuse=False) for _ in range(2))
+    before = logits(base)
+    model = trained(base)
+    expected = logits(model)
+    assert relative_error(expected, logits(trained(twin.dequantize()))) < 1e-4
+    merged = model.merge_and_unload()
+    assert relative_error(logits(merged), expected) < 0.7 * relative_error(before, expected)
+    merged.save_pretrained(tmp_path)
+    assert torch.equal(logits(quantize(tmp_path, int8_activations=False, fuse=False)), logits(merged))
