@@ -1,4 +1,4 @@
-"""llama.cpp at Q4_0, on the same weights as a transformers Llama model."""
+"""llama.cpp, on the same weights as a transformers Llama model."""
 
 import ctypes
 from pathlib import Path
@@ -43,22 +43,29 @@ def _write_fp16(model: Any, path: Path) -> None:
     writer.close()
 
 
+def gguf_of(dense: Any, kind: str) -> Path:
+    """Returns a file that llama.cpp's own quantizer made, of a kind such as "Q4_K_M"."""
+    path = CACHE / f"{Path(dense.name_or_path).name}-{kind}.gguf"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        source, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
+        _write_fp16(dense, source)
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp could not quantize {source}")
+        source.unlink()
+        partial.rename(path)
+    return path
+
+
 class LlamaCpp:
-    def __init__(self, dense: Any) -> None:
-        path = CACHE / f"{Path(dense.name_or_path).name}-Q4_0.gguf"
-        if not path.exists():
-            CACHE.mkdir(parents=True, exist_ok=True)
-            source, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
-            _write_fp16(dense, source)
-            options = llama_cpp.llama_model_quantize_default_params()
-            options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
-            if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
-                raise RuntimeError(f"llama.cpp could not quantize {source}")
-            source.unlink()
-            partial.rename(path)
+    def __init__(self, path: Path) -> None:
         threads = torch.get_num_threads()
-        self.model = llama_cpp.Llama(str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, verbose=False)
-        self.vocabulary = dense.config.vocab_size
+        self.model = llama_cpp.Llama(
+            str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+        )
+        self.vocabulary = self.model.n_vocab()
 
     def generate(self, prompt: list[int], count: int, each: Any = lambda: None) -> list[int]:
         """Greedy tokens, from an empty cache. `each` is called once for each."""

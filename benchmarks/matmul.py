@@ -1,4 +1,4 @@
-"""The CPU kernel alone, at each bit width: all the matmuls of SmolLM2-1.7B's blocks, with random codes."""
+"""The CPU kernel alone, for each width and codebook: all the matmuls of SmolLM2-1.7B's blocks, with random codes."""
 
 import argparse
 from functools import partial
@@ -8,19 +8,22 @@ from measure import best_times, header, machine, row
 
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.resident import ResidentWeight
-from hf_quant_plugin.tensor.packing import packed_words
-from hf_quant_plugin.tensor.weight import QuantWeight
+from hf_quant_plugin.tensor.codebooks import CODEBOOKS
+from hf_quant_plugin.tensor.scheme import UNIFORM, Scheme
+from hf_quant_plugin.tensor.weight import blank_weight
 
 BLOCK = [(2048, 2048)] * 4 + [(8192, 2048)] * 2 + [(2048, 8192)]
 
 
-def random_weight(out: int, in_: int, bits: int, group_size: int) -> ResidentWeight:
-    groups = (out, -(-in_ // group_size))
-    qweight = torch.randint(-(2**31), 2**31, (out, packed_words(in_, bits)), dtype=torch.int32)
-    zero_point = torch.randint(256, groups, dtype=torch.uint8)
-    return ops.to_resident(
-        QuantWeight(qweight, torch.rand(groups).half(), zero_point, torch.ones(in_), in_, bits, group_size)
-    )
+def random_weight(out: int, in_: int, scheme: Scheme) -> ResidentWeight:
+    def fill(blank: torch.Tensor) -> torch.Tensor:
+        if blank.is_floating_point():
+            return (0.5 + torch.rand(blank.shape)).to(blank.dtype)
+        low, high = (-(2**31), 2**31) if blank.dtype == torch.int32 else (100, 127)  # no scale is NaN or denormal
+        return torch.randint(low, high, blank.shape, dtype=blank.dtype)
+
+    blank = blank_weight(out, in_, scheme.fitted(in_), has_input_scale=scheme.codebook == UNIFORM)
+    return ops.to_resident(blank.with_tensors({name: fill(tensor) for name, tensor in blank.tensors().items()}))
 
 
 def run(weights: list[ResidentWeight], inputs: dict[int, torch.Tensor], int8: bool) -> None:
@@ -30,7 +33,8 @@ def run(weights: list[ResidentWeight], inputs: dict[int, torch.Tensor], int8: bo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", default=range(1, 9))
+    parser.add_argument("--bits", type=int, nargs="*", default=range(1, 9))
+    parser.add_argument("--codebooks", nargs="+", choices=CODEBOOKS, default=[])
     parser.add_argument("--rows", type=int, nargs="+", default=[1])
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--blocks", type=int, default=24)
@@ -40,17 +44,21 @@ def main() -> None:
     args = parser.parse_args()
     cpu.isa = cpu.ISAS.index(args.isa)
 
-    widths = sorted({4, *args.bits})
-    models = {b: [random_weight(*shape, b, args.group_size) for shape in BLOCK * args.blocks] for b in widths}
+    schemes = {f"{bits} bits": Scheme(bits, args.group_size) for bits in sorted({4, *args.bits})}
+    for name in args.codebooks:
+        codebook = CODEBOOKS[name]
+        schemes[name] = Scheme(codebook.bits or 4, codebook.usual_group_size or args.group_size, codebook=name)
+    models = {name: [random_weight(*shape, each) for shape in BLOCK * args.blocks] for name, each in schemes.items()}
     print(machine(), args.isa)
-    header("rows", "bits", "ms", "against 4 bits", "GB/s of weights", "G multiply-adds/s")
+    header("rows", "codes", "ms", "against 4 bits", "GB/s of weights", "G multiply-adds/s")
     for rows in args.rows:
         inputs = {size: torch.randn(rows, size, dtype=torch.bfloat16) for _, size in BLOCK}
-        times = best_times({b: partial(run, models[b], inputs, not args.exact) for b in widths}, args.repeats)
-        for bits, seconds in times.items():
-            size = sum(tensor.nbytes for weight in models[bits] for tensor in weight.tensors().values())
+        jobs = {name: partial(run, weights, inputs, not args.exact) for name, weights in models.items()}
+        times = best_times(jobs, args.repeats)
+        for name, seconds in times.items():
+            size = sum(tensor.nbytes for weight in models[name] for tensor in weight.tensors().values())
             work = rows * args.blocks * sum(out * in_ for out, in_ in BLOCK)
-            row(rows, bits, 1e3 * seconds, times[4] / seconds, size / seconds / 1e9, work / seconds / 1e9)
+            row(rows, name, 1e3 * seconds, times["4 bits"] / seconds, size / seconds / 1e9, work / seconds / 1e9)
 
 
 if __name__ == "__main__":

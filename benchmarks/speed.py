@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from llama_cpp_peer import LlamaCpp
+from llama_cpp_peer import LlamaCpp, gguf_of
 from measure import CACHE, LARGE, best_times, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -54,7 +54,7 @@ def main() -> None:
     fusion.fuse(default)
     print(f"{machine()}; probing took {time.perf_counter() - start:.2f} s")
     runners = {
-        PEER: LlamaCpp(dense).generate,
+        PEER: LlamaCpp(gguf_of(dense, "Q4_0")).generate,
         "embedding_bits=6": partial(generate, quantized(args.model, 6)),
         "default": partial(generate, default),
     }
