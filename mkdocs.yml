@@ -30,4 +30,6 @@ nav:
       - limits.md
       - patches.md
       - benchmarks.md
+  - Development:
+      - contributing.md
       - architecture.md
