@@ -12,7 +12,6 @@ from ..methods import METHODS
 from ..methods.rewrite import rescale_weight
 from ..nn.experts import restore_stacks
 from ..nn.layer import QuantLayer
-from ..structure.nested import leaves
 from ..structure.stacks import StackLayout
 from ..tensor.weight import Scheme
 from . import experts, ranks
@@ -21,9 +20,10 @@ from .layers import Names
 from .placement import compute_device
 from .preflight import check_calibration
 from .remainder import pack_remainder
+from .run_settings import describe_run, digest_samples
 from .store import Store
 from .whole_model import run_whole_model_passes
-from .work_dir import WorkDir, digest
+from .work_dir import WorkDir
 from .workspace import Workspace
 
 
@@ -42,7 +42,6 @@ class Calibration:
         self.config = config
         self.dtype = model.dtype
         self.preflight = check_calibration(model, config, schemes, stacks, tokenizer)
-        self.sites = self.preflight.plan.tied_groups
         self.notes: dict[str, str] = {}  # for `report`: why a layer is not fully calibrated
         job = f"{type(model).__name__} {model.name_or_path} {config.to_dict()} {config.scale_only}"
         self.is_shared_by_ranks = ranks.meet(job)
@@ -51,7 +50,7 @@ class Calibration:
         """Packs the loaded model in place. The caller's random state and autograd modes are left as they were."""
         model, stacks, device = self.model, self.preflight.plan.stacks, compute_device()
         with ranks.working(self.is_shared_by_ranks):
-            ranks.check_same(self._data_digest(), "their calibration data")
+            ranks.check_same(digest_samples(self.preflight.samples), "their calibration data")
             work_dir = self._open_work_dir(device)
             experts.split(model, stacks)
             with (
@@ -70,6 +69,8 @@ class Calibration:
     def _run_stages(self, workspace: Workspace) -> None:
         model, config, driver = self.model, self.config, self.preflight.driver
         batches, schemes = run_whole_model_passes(model, config, self.preflight, workspace)
+        if workspace.work_dir:  # another machine may write other samples, or choose other bits
+            workspace.work_dir.depend_on(f"{digest_samples(batches)} {schemes}")
         layers = {model.get_submodule(name): scheme for name, scheme in schemes.items()}
         gains = calibrate_blocks(driver, layers, batches, workspace) if driver else {}
         calibrated = [layer for layer in layers if isinstance(layer, QuantLayer)]
@@ -83,21 +84,8 @@ class Calibration:
             layer.store(rescale_weight(layer.stored(), 1 / gain))
             layer.quant.gain = gain
 
-    def _data_digest(self) -> str:
-        samples = self.preflight.samples
-        data = ((str(i), tensor) for i, sample in enumerate(samples or ()) for tensor in leaves(sample))
-        return digest(data) if samples else "self"
-
     def _open_work_dir(self, device: torch.device) -> WorkDir | None:
-        config = self.config
-        if config.work_dir is None:
+        if self.config.work_dir is None:
             return None
-        settings = {
-            **config.to_dict(),
-            "scale_only": config.scale_only,
-            "awq_results": config.awq_results and str(config.awq_results),
-            "calibration": self._data_digest(),
-            "model": digest(self.model.state_dict().items()),
-            "device": device.type,
-        }
-        return WorkDir(ranks.own_folder(Path(config.work_dir)), settings)
+        settings = describe_run(self.model, self.config, self.preflight.samples, device)
+        return WorkDir(ranks.own_folder(Path(self.config.work_dir)), settings)

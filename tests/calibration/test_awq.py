@@ -1,11 +1,13 @@
 """Fold sites, and saved search results."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.calibrating import calibrate, same_tensors, unseen_logits, with_outliers
-from support.models import load, quantize, read_config, relative_error
+from support.models import edited_copy, load, quantize, read_config, relative_error
 
 from hf_quant_plugin import report
 from hf_quant_plugin.calibration import awq_results
@@ -93,3 +95,48 @@ def test_results_that_do_not_fit_are_named(tiny, tmp_path, saved, message):
     torch.save(saved, tmp_path / "results.pt")
     with pytest.raises(ValueError, match=message):
         quantize(tiny(), awq_results=tmp_path / "results.pt")
+
+
+SAVED = Path(__file__).parents[1] / "saved"
+SOURCE = SAVED / "command-1" / "source"
+SEARCHED = {"bits": 3, "group_size": 8}  # the options of the saved searches
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_results_of_every_version_give_the_weights_that_the_first_release_gave(version, caplog):
+    model = quantize(SOURCE, awq_results=SAVED / f"awq-{version}.safetensors", **SEARCHED).dequantize()
+    torch.testing.assert_close(model.model.layers.state_dict(), load_file(SAVED / "awq.expected.safetensors"))
+    assert "Search again" not in caplog.text
+
+
+@pytest.mark.parametrize("damage", ["cut", "one bit", "a name"])
+def test_damaged_results_are_refused(tmp_path, damage):
+    data = (SAVED / "awq-2.safetensors").read_bytes()
+    spoilt = {
+        "cut": data[:-8],
+        "one bit": data[:-4] + bytes([data[-4] ^ 1]) + data[-3:],
+        "a name": data.replace(b"self_attn.q_proj", b"self_attn.o_proj", 1),
+    }
+    (path := tmp_path / "results.safetensors").write_bytes(spoilt[damage])
+    with pytest.raises(ValueError, match=r"results\.safetensors is damaged"):
+        awq_results.read(path)
+
+
+def test_results_go_with_their_weights_in_any_dtype(tiny, tmp_path, caplog):
+    calibrate(tiny(), "awq", dtype=torch.float16, work_dir=tmp_path / "work")
+    results = tmp_path / "work" / "awq_results.safetensors"
+    for dtype in (torch.float32, torch.bfloat16):
+        quantize(tiny(), dtype, awq_results=results)
+    assert "Search again" not in caplog.text
+    tuned = edited_copy(tiny(), tmp_path / "tuned", lambda tensors: tensors[f"{UP}.weight"].add_(1e-3))
+    with pytest.raises(ValueError, match=f"other weights: {UP}.weight"):
+        quantize(tuned, awq_results=results)
+    quantize(tuned, awq_results=results, scale_only=True)
+    assert "other weights" in caplog.text
+    with pytest.raises(ValueError, match=r"searched with group_size=64 for .* now has group_size=50"):
+        quantize(tiny(), awq_results=results, group_size=50)  # which gives as many groups
+
+
+def test_results_for_other_bits_are_named(caplog):
+    quantize(SOURCE, awq_results=SAVED / "awq-2.safetensors", overrides={"up_proj": {"bits": 8}}, **SEARCHED)
+    assert f"searched with bits=3 for {UP}, which now has bits=8" in caplog.text

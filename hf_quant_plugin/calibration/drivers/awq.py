@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ... import atomic
 from ...config import QuantConfig
 from ...data.samples import Inputs
 from ...log import warn_once
@@ -29,7 +30,7 @@ class AwqDriver(Driver):
     def __init__(self, model: PreTrainedModel, config: QuantConfig, plan: LayerPlan) -> None:
         super().__init__(model, config, plan)
         self.given = None if config.awq_results is None else awq_results.read(Path(config.awq_results))
-        self.searched = AwqResults()
+        self.searched = AwqResults(schemes=dict(plan.schemes))
         if self.given is not None:
             with experts.splitting(model, plan.stacks):
                 awq_results.check_fit(self.given, model, {} if config.scale_only else plan.schemes)
@@ -42,6 +43,13 @@ class AwqDriver(Driver):
 
     def prepare(self, workspace: Workspace, stand_in: Callable[[], PreTrainedModel], batches: list[Inputs]) -> None:
         self.tied = sharing_a_weight(self.model)
+        if self.given is None:
+            self.searched.weight_samples = awq_results.sample_weights(self.model)
+        elif changed := awq_results.find_changed_weight(self.given, self.model):
+            problem = f"awq_results were searched on other weights: {changed} differs."
+            if not self.config.scale_only:  # scales suit any weights, but clips would cut off the wrong values
+                raise ValueError(f"{problem} Use the model of the search, or search again.")
+            warn_once(f"{problem} Search again for the best scales.")
 
     def calibrate_block(self, context: BlockContext) -> BlockOutputs:
         if not context.schemes:
@@ -68,4 +76,4 @@ class AwqDriver(Driver):
 
     def finish(self, workspace: Workspace, calibrated: list[QuantLayer], batches: list[Inputs]) -> None:
         if workspace.work_dir and self.given is None:
-            workspace.work_dir.write("awq_results.safetensors", awq_results.to_bytes(self.searched))
+            atomic.write_bytes(workspace.work_dir.path / "awq_results.safetensors", awq_results.to_bytes(self.searched))
