@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..calibration.preflight import check_calibration
+from ..calibration.run_settings import code_versions
 from ..calibration.sensitivity import CHOSEN_WIDTHS
 from ..config import QuantConfig, needs_data, resolve_defaults
 from ..exports import exporting
@@ -81,7 +82,7 @@ class QuantizeJob(Job):
             return self.options.get("work_dir")
         request = self.describe_request()
         relevant = {key: value for key, value in request.items() if not key.startswith(("eval_", "base_", "format"))}
-        return self.stage.work_dir(data.digest(relevant))
+        return self.stage.work_dir(data.digest([relevant, code_versions()]))
 
     def _describe_settings(self) -> dict[str, object]:
         """Returns the options as the card shows them, with a name in place of any data."""

@@ -10,6 +10,7 @@ from support.commands import as_json, contents, refusal, run
 from support.faults import states_after_a_kill, visible_files
 from support.models import quantize
 
+from hf_quant_plugin.calibration.run_settings import code_versions
 from hf_quant_plugin.cli import job, runner
 from hf_quant_plugin.reports.record import read_record
 
@@ -212,3 +213,15 @@ def test_progress_made_from_other_files_is_discarded(source, monkeypatch):
     quantize(source, calibration="text.txt", calibration_samples=2, calibration_length=16).save_pretrained("expected")
     assert contents(Path("out"))["model.safetensors"] == contents(Path("expected"))["model.safetensors"]
     assert not Path(".out.partial").exists()
+
+
+def test_progress_made_by_another_release_does_not_block_a_retry(source, monkeypatch):
+    Path("text.txt").write_text(TEXT)
+    command = ("quantize", source, "out", "--calibration", "text.txt", *FEW_SAMPLES)
+    with monkeypatch.context() as patch:
+        patch.setitem(code_versions(), "version of hf_quant_plugin", "earlier")
+        patch.setattr(job.card, "write", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        run(*command, status=130)
+    assert "earlier" in next(Path(".out.partial").glob("work-*/settings.json")).read_text()
+    run(*command)
+    assert Path("out/model.safetensors").exists() and not Path(".out.partial").exists()
