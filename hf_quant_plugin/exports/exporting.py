@@ -78,7 +78,7 @@ def check_architecture(format: str, model: PreTrainedModel) -> None:
 
 
 def check_plan(format: str, model: PreTrainedModel, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
-    """Raises what `export` would once `model` was quantized. It is dense, and may be on the meta device.
+    """Raises and warns as `export` would once `model` was quantized. It is dense, and may be on the meta device.
 
     Args:
         blanks: the weights that would be packed, by the name of their layer or stack.

@@ -34,13 +34,16 @@ def check_architecture(model: PreTrainedModel) -> None:
 
 
 def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
-    """Raises what `prepare` would once the dense `model` had these layers and stacks packed."""
+    """Raises and warns as an export would once the dense `model` had these layers and stacks packed."""
     encoder, packed = exporters()[format].encoder, {}
     assert encoder
     for layer in layers.planned_weights(model, blanks):
         check_layer(format, layer.name, layer.weight, layer.kind)
         packed[layer.name] = _describe_layer(layer, group_size)
-    encoder.make_config(Contents(packed, dense=(), dtype=model.dtype))  # it may have one setting for all layers
+    contents = Contents(packed, layers.dense_layers(model, {}) - blanks.keys(), model.dtype)
+    encoder.make_config(contents)  # it may have one setting for all layers
+    for warning in encoder.reader_warnings(contents):
+        warn_once(warning)
 
 
 def prepare(model: nn.Module, format: str) -> Callable[[Path], None]:
@@ -81,17 +84,18 @@ def _check_self_contained(model: nn.Module, quantized: PreTrainedModel) -> None:
         remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer.write_counts_at_load)
 
 
-def _describe_layer(layer: layers.OutgoingWeight, usual_group_size: int) -> PackedLayer:
-    weight = layer.weight
-    is_chosen_size = weight.group_size == (
-        usual_group_size if weight.codebook == UNIFORM else CODEBOOKS[weight.codebook].group_size
-    )
+def _stated_group_size(weight: QuantWeight, usual_group_size: int) -> int:
+    """Returns the group size that a config gives for this weight."""
     if weight.shares_scales:
-        group_size = weight.out_features // len(weight.scale)
-    elif weight.group_size == weight.in_features and not is_chosen_size:
-        group_size = -1  # so that per-channel layers of different widths have the same rounding
-    else:
-        group_size = weight.group_size
+        return weight.out_features // len(weight.scale)
+    intended = usual_group_size if weight.codebook == UNIFORM else CODEBOOKS[weight.codebook].group_size
+    if weight.group_size == weight.in_features != intended:
+        return -1  # so that per-channel layers of different widths have the same rounding
+    return weight.group_size
+
+
+def _describe_layer(layer: layers.OutgoingWeight, usual_group_size: int) -> PackedLayer:
+    weight, group_size = layer.weight, _stated_group_size(layer.weight, usual_group_size)
     return PackedLayer(
         kind=layer.kind,
         inputs=weight.in_features,

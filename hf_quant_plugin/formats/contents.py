@@ -86,6 +86,16 @@ class Contents:
         return dict(sets)
 
     @cached_property
+    def uneven_experts(self) -> set[str]:
+        """The sets of experts whose layers have several schemes, or are only partly packed."""
+        partly_dense = {*self.dense_stacks, *map(expert_set_of, self.dense)}
+        return {
+            name
+            for name, layers in self.packed_experts.items()
+            if name in partly_dense or len({layer.scheme for layer in layers.values()}) > 1
+        }
+
+    @cached_property
     def dense_experts(self) -> set[str]:
         """The sets of experts with no packed layer."""
         return {*self.dense_stacks, *filter(None, map(expert_set_of, self.dense))} - self.packed_names

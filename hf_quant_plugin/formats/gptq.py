@@ -213,15 +213,12 @@ def _make_dynamic(contents: Contents) -> dict[str, object]:
     """Lists the layers that are dense or have their own rounding. vLLM asks about each set of experts as a whole."""
     dense = sorted(contents.dense_outside_experts | contents.dense_experts)
     dynamic: dict[str, object] = {f"-:{_pattern([name])}": {} for name in dense if "." in name}
-    uneven_sets = {
-        name for name, layers in contents.packed_experts.items() if len({each.rounding for each in layers.values()}) > 1
-    } | set(map(expert_set_of, contents.dense))
     for name, layer in contents.packed.items():
         if layer.rounding == contents.main_rounding:
             continue
         if (expert_set := expert_set_of(name)) is None:
             names = contents.names_of(name)
-        elif expert_set in uneven_sets:
+        elif expert_set in contents.uneven_experts:
             names = [name]
         else:
             names = [expert_set, *(each for each in layer.module_names if each != name)]
@@ -255,12 +252,8 @@ def _transformers_objections(contents: Contents) -> Iterator[str]:
     yield from stock_transformers.objections_to_experts(contents)
     block_lists = {_block_list_of(name) for name in contents.packed}
     is_even = len({layer.rounding for layer in contents.packed.values()}) == 1
-    if (
-        not is_even
-        or None in block_lists
-        or len(block_lists) > 1
-        or block_lists & set(map(_block_list_of, contents.dense))
-    ):
+    is_one_list = len(block_lists) == 1 and None not in block_lists
+    if not (is_even and is_one_list and block_lists.isdisjoint(map(_block_list_of, contents.dense))):
         yield (
             "it takes all the linear layers of one list of blocks, and no others, to have one scheme; "
             "open it with GPTQModel.load"

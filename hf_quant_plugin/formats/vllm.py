@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ..tensor.scheme import UNIFORM
-from .contents import Contents, PackedLayer, expert_set_of
+from .contents import Contents, PackedLayer
 
 # It runs each of these sets of layers as one matrix, under one of these names.
 _FUSED = {
@@ -51,7 +51,8 @@ def objections(contents: Contents) -> Iterator[str]:
     for layer in contents.packed.values():
         yield from _objections_to_embedding(layer) if layer.kind == "embedding" else _objections_to_linear(layer)
     yield from _objections_to_fused_layers(contents)
-    yield from _objections_to_experts(contents)
+    if contents.uneven_experts:
+        yield "it needs one scheme for all the layers of a block's experts; change overrides, skip or target_bits"
     if towers := ", ".join(sorted(contents.packed_towers)):
         yield f"in many architectures it unpacks only the language model; name {towers} in skip"
 
@@ -91,10 +92,3 @@ def _objections_to_fused_layers(contents: Contents) -> Iterator[str]:
                 f"it takes one NVFP4 global scale for {', '.join(parts)} in {parent}, and would give wrong numbers, "
                 "as none holds them all exactly; give those layers codebook='fp8' in overrides"
             )
-
-
-def _objections_to_experts(contents: Contents) -> Iterator[str]:
-    with_dense_layers = {*map(expert_set_of, contents.dense), *contents.dense_stacks}
-    for name, layers in contents.packed_experts.items():
-        if name in with_dense_layers or len({layer.scheme for layer in layers.values()}) > 1:
-            yield "it needs one scheme for all the layers of a block's experts; change overrides, skip or target_bits"

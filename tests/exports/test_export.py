@@ -26,6 +26,16 @@ def packed(folder, **options):
     return quantize(folder, **{"method": "rtn", "group_size": 32, "fuse": False, **options})
 
 
+def check_plan(folder, format, **options):
+    architecture = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(architecture)
+    config = QuantConfig(**{"method": "rtn", **({} if "codebook" in options else {"group_size": 32}), **options})
+    config = resolve_defaults(config, pre_quantized=False)
+    blanks = {group[0]: blank for group, blank in make_plan(model, config).blanks.items()}
+    exporting.check_plan(format, model, blanks, config.group_size)
+
+
 def assert_comes_back(model, folder, format):
     export(model, folder, format=format)
     back, info = load(folder, dtype="auto", quantization_config=QuantConfig(fuse=False), output_loading_info=True)
@@ -159,14 +169,13 @@ def test_blank_weights_can_be_checked_before_any_work():
 def test_a_plan_is_refused_before_any_weight_is_read(kind, format, options, advice, tiny):
     if format == "onnx":
         pytest.importorskip("onnxruntime")
-    architecture = AutoConfig.from_pretrained(tiny(kind))
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(architecture)
-    config = QuantConfig(**{"method": "rtn", **({} if "codebook" in options else {"group_size": 32}), **options})
-    config = resolve_defaults(config, pre_quantized=False)
-    blanks = {group[0]: blank for group, blank in make_plan(model, config).blanks.items()}
     with pytest.raises(ValueError, match=advice) if advice else nullcontext():
-        exporting.check_plan(format, model, blanks, config.group_size)
+        check_plan(tiny(kind), format, **options)
+
+
+def test_a_plan_gets_the_warnings_that_its_export_would(tiny, caplog):
+    check_plan(tiny("mixtral"), "compressed-tensors", skip="k_proj")
+    assert "zero points of experts" in caplog.text and "one scheme for q_proj" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def _find_violations(guard: sympy.Basic, roles: Mapping[sympy.Expr, str], contex
 
 def _find_roles(inputs: Sequence[Tensor]) -> dict[sympy.Expr, str]:
     """Says what each symbolic size of the traced inputs stands for: "batch", "new", "past" or "total"."""
-    roles = {}
+    roles: dict[sympy.Expr, str] = {}
     for index, tensor in enumerate(inputs):
         is_cache, is_mask = tensor.dim() == 4, index == 1
         length = (tensor.shape[2], "past") if is_cache else (tensor.shape[1], "total" if is_mask else "new")
