@@ -3,14 +3,24 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from torch import Tensor
 
 # Holds arguments under their names, and values computed on the way under names in angle brackets.
 Slots = dict[str, Any]
 Role = Literal[
-    "hidden", "mask", "padding", "positions", "cache_position", "rotary", "cache", "flag", "experts", "routing_weights"
+    "hidden",
+    "mask",
+    "padding",
+    "positions",
+    "cache_position",
+    "rotary",
+    "cache",
+    "flag",
+    "experts",
+    "routing_weights",
+    "unused",  # a tensor that falls into `**kwargs`. The probe checks that the code never reads it.
 ]
 
 # The role of an argument, under each name that transformers has given it.
@@ -29,6 +39,10 @@ _ROLES: dict[str, Role] = {
 
 class NotFusable(Exception):
     """A module, or one kind of call of it, cannot be fused. The message is the reason that users see."""
+
+
+def refuse_argument(name: str) -> NoReturn:
+    raise NotFusable(f"it is given {name}, an argument that fusion does not support")
 
 
 def _classify_argument(value: Any) -> Hashable:
@@ -83,9 +97,12 @@ class Call:
             is_default_flag = value is default and isinstance(value, bool)
             if name in roles or value is None or is_default_flag:
                 continue
-            if name not in _ROLES or (_ROLES[name] == "flag") != isinstance(value, bool):
-                raise NotFusable(f"it is given {name}, an argument that fusion does not support")
-            roles[name] = _ROLES[name]
+            if name in _ROLES and (_ROLES[name] == "flag") == isinstance(value, bool):
+                roles[name] = _ROLES[name]
+            elif name not in _ROLES and name not in parameters and isinstance(value, Tensor):
+                roles[name] = "unused"
+            else:
+                refuse_argument(name)
         return Call(values, len(args), roles)
 
     @property

@@ -35,7 +35,7 @@ def _is_same_object(value: object, known: object) -> bool:
 
 
 def _is_equal_tensor(value: object, known: object) -> bool:
-    if not isinstance(value, Tensor) or not isinstance(known, Tensor):
+    if type(value) is not Tensor or type(known) is not Tensor:
         return False
     return value.dtype == known.dtype == torch.float32 and agree(value, known)
 

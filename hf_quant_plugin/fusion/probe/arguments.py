@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels.cpu.fused import DTYPES
-from ..calls import Call, NotFusable, Role
+from ..calls import Call, NotFusable, Role, refuse_argument
 from .run import BATCH, LONG_CONTEXT, Probe
 
 _SHORT_TOKENS = 3
@@ -43,6 +43,8 @@ class MadeUpCall:
             return self._make_rotary_tables(name, real)
         if role == "cache":
             return self._make_cache(real)
+        if role == "unused":
+            return _make_unreadable_tensor(name)
         return real if role == "flag" else self._make_positions(name, role, real)
 
     def _make_rotary_tables(self, name: str, real: object) -> tuple[Tensor, ...]:
@@ -99,6 +101,17 @@ class MadeUpCall:
             raise NotFusable("it caches something other than its keys and values")
         shape = (*key.shape[:2], self.total, key.shape[3])
         return self._probe.random(*shape), self._probe.random(*shape)
+
+
+def _make_unreadable_tensor(name: str) -> Tensor:
+    """Returns a tensor that can only be passed on. Reading anything of it, even its shape, ends the probe."""
+
+    class Unreadable(Tensor):
+        @classmethod
+        def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+            refuse_argument(name)
+
+    return torch.empty(0, device="cpu").as_subclass(Unreadable)
 
 
 def _is_pair_of_tensors(value: object, rank: int) -> TypeGuard[tuple[Tensor, Tensor]]:
