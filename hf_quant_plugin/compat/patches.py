@@ -222,6 +222,12 @@ PATCHES = {
         "Gives such a load a repaired subclass of the remote model.",
         _NO_OLD_NAMES,
     ),
+    "remote_registration": Patch(
+        "transformers.models.auto.auto_factory:_LazyAutoMapping.register",
+        Scope.PROCESS,
+        "The Auto classes remember a remote model's class, and would give a repaired one to other loads.",
+        "remote code that this package has loaded stays repaired for later loads without it",
+    ),
     "remote_requirements": Patch(
         "transformers.dynamic_module_utils:get_imports",
         Scope.PROCESS,

@@ -182,6 +182,7 @@ def _save_configs(model: PreTrainedModel, settings: Mapping[str, object], conten
     if any(layer.kind == "head" for layer in contents.packed.values()):
         config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
     if model._auto_class is not None:  # its code came with the checkpoint, and must go along
+        remote_code.copy_remote_code(model, folder)
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     _save_json(with_older_rope_keys(json.loads((folder / "config.json").read_bytes())), folder / "config.json")

@@ -23,6 +23,7 @@ from ..config import QuantConfig
 from ..formats.foreign import read_settings
 from ..log import warn_once
 from ..nn.layer import QuantLayer
+from .remote_code import copy_remote_code
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -106,6 +107,7 @@ def _save_through_draft(original: Callable[..., None], call: BoundArguments, mod
     folder = Path(given)
     with atomic.drafting(folder) as draft:
         call.arguments["save_directory"] = str(draft)
+        copy_remote_code(model, draft)
         if call.arguments.get("push_to_hub"):
             with _publishing_before_upload(model, draft, folder):
                 original(*call.args, **{"repo_id": given.split(os.sep)[-1], **call.kwargs})

@@ -4,6 +4,7 @@ Importing this module does not import the package, so that stock transformers ca
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from .old_release import REFERENCE, forward_logits, generation_scores, is_writte
 
 RELEASES = ("4.31.0", "4.38.2", "4.45.2", "4.51.3")
 OUTCOMES = PASSED, FAILED, WRONG = "passed", "failed with an error", "gave wrong numbers"
+_LIBRARY_IMPORT = re.compile(r"^from \.\.\.(?!models)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _DENSE_ERROR = 1e-3
 _8_BIT_ERROR = 0.05
 
@@ -91,3 +93,23 @@ def outcome(check, folder):
     except Exception as error:
         return FAILED, f"{error!r:.160}"
     return PASSED, ""
+
+
+def find_unserved_imports(install):
+    """What the model files of a release import from transformers, outside `models`, that a repaired file cannot."""
+    from hf_quant_plugin.integration.remote_code.imports import OldModule
+
+    wanted = set()
+    for file in install.glob("transformers/models/*/*.py"):
+        if re.match(r"configuration_|modeling_(?!tf_|flax_)", file.name):
+            for module, names in _LIBRARY_IMPORT.findall(re.sub(r"#.*", "", file.read_text("utf-8"))):
+                names = re.findall(r"(\w+)(?: as \w+)?", names)
+                wanted |= {(f"transformers.{module}".rstrip("."), name) for name in names}
+    assert len(wanted) > 100
+    unserved = []
+    for module, name in sorted(wanted):
+        try:
+            getattr(OldModule(module, set()), name)
+        except (ImportError, AttributeError):
+            unserved.append(f"{module}.{name}")
+    return unserved

@@ -13,10 +13,12 @@ from .hooks import register
 from .models import building_empty, repairing
 from .models import repair_built_model as repair
 from .repairs import list_repairs
+from .saved_code import copy_remote_code
 
 __all__ = [
     "building_empty",
     "check_no_dense_rescale",
+    "copy_remote_code",
     "guard_loaded_tensors",
     "list_repairs",
     "register",

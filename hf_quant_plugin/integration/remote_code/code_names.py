@@ -1,6 +1,7 @@
 """Tells which release of transformers some code was written for, by the names that it uses."""
 
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -46,10 +47,9 @@ def names_in_class(cls: type) -> frozenset[str]:
     """The same for the modules that define the custom part of a class."""
     names: set[str] = set()
     for base in filter(is_custom, cls.__mro__):
-        file = Path(getattr(sys.modules.get(base.__module__), "__file__", None) or "")
-        if file.suffix == ".py" and file.is_file():
+        if file := _source_file(base):
             names |= _names_in_source(file.read_bytes())
-        else:  # it was defined in a notebook
+        else:
             names.update(*map(names_in_function, vars(base).values()))
     return frozenset(names)
 
@@ -61,6 +61,18 @@ def names_in_calls(model: nn.Module) -> set[str]:
     own = (cls for cls in classes if not cls.__module__.startswith(__package__ or ""))
     methods = (vars(cls).get(name) for cls in own for name in ("forward", "prepare_inputs_for_generation"))
     return set().union(*map(names_in_function, methods))
+
+
+def settings_read_by(cls: type) -> set[str]:
+    """The attributes of `config` that the modules of a class read."""
+    sources = (file.read_bytes() for base in filter(is_custom, cls.__mro__) if (file := _source_file(base)))
+    return {name.decode() for source in sources for name in re.findall(rb"\bconfig\.(\w+)", source)}
+
+
+def _source_file(cls: type) -> Path | None:
+    """None for a class that was defined in a notebook."""
+    file = Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+    return file if file.suffix == ".py" and file.is_file() else None
 
 
 @cache

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, LogitsProcessorList, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from ...log import warn_once
 from .caches import (
     CACHE_NAME,
     OLD_CACHE_NAME,
@@ -31,6 +32,10 @@ Inputs = dict[str, Any]  # a model's keyword arguments
 
 _PREPARE = "prepare_inputs_for_generation"
 _UPDATE = "_update_model_kwargs_for_generation"
+_REMOVED_HOOKS = (
+    *("_prepare_encoder_decoder_kwargs_for_generation", "_get_initial_cache_position"),
+    *("adjust_logits_during_generation", "greedy_search", "sample", "beam_search"),
+)
 _CACHE_NAMES = (OLD_CACHE_NAME, "cache_params")
 _SIGNS_OF_CACHE_CLASS = frozenset({*REMOVED_CACHE_MEMBERS, "get_seq_length", "DynamicCache", "EncoderDecoderCache"})
 
@@ -139,6 +144,9 @@ class GenerationAdapter:
         own = self._conventions.prepare_inputs
         if own and "inputs_embeds" not in own and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError("This model's code cannot generate from inputs_embeds. Pass input_ids.")
+        for name in _REMOVED_HOOKS:
+            if find_own_method(type(self), name) and not hasattr(GenerationMixin, name):
+                warn_once(f"This model's code defines {name}, which generate() no longer calls. Its text may differ.")
         known = {CACHE_NAME, *own}
         super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name not in known})
 

@@ -3,6 +3,7 @@
 A load is repaired if it passes a `QuantConfig`, or reads a checkpoint that this package wrote.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ def register() -> None:
             patches.wrap("remote_auto_load", _load_with_auto_class, owner=auto_class)
     patches.wrap("remote_config_class", _fetch_class)
     patches.wrap("remote_model_class", _fetch_class)
+    patches.wrap("remote_registration", _register_unless_repaired)
     patches.wrap("remote_requirements", _list_requirements)
     patches.wrap("remote_import", _import_class)
     patches.wrap("remote_direct_load", _load_with_model_class)
@@ -55,6 +57,13 @@ def _fetch_class(fetch: Callable[..., type], reference: str, source: object, *ar
     if issubclass(cls, PreTrainedModel) and is_custom(cls):
         return models.repair_model_class(cls)
     return configs.repair_config_class(cls) if issubclass(cls, PretrainedConfig) else cls
+
+
+def _register_unless_repaired(
+    register: Callable[..., None], mapping: object, key: type, value: object, *args: object, **kwargs: object
+) -> None:
+    if not models.is_repaired(value):
+        register(mapping, key, value, *args, **kwargs)
 
 
 def _list_requirements(list_imports: Callable[[str], list[str]], filename: str) -> list[str]:
@@ -99,7 +108,18 @@ def _load_with_model_class(load: Callable[..., object], cls: type, *args: object
     patches.require("remote_build")
     patches.require("remote_unsaved_tensors")
     patches.require("remote_unsaved_tensors_4")
-    return load(models.repair_model_class(cls), *args, **kwargs)
+    return load(cls if was_repaired else _repair_known_class(cls), *args, **kwargs)
+
+
+def _repair_known_class(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
+    """Remote code that an earlier load has imported without its old names is imported again, with them."""
+    if cls.__module__.partition(".")[0] == "transformers_modules":
+        file = Path(inspect.getfile(cls))
+        if imports.needs_old_names(file):
+            repaired = models.repair_model_class(getattr(imports.import_with_old_names(file), cls.__name__))
+            repaired._auto_class = cls._auto_class
+            return repaired
+    return models.repair_model_class(cls)
 
 
 def _init_model(init: Callable[..., None], model: PreTrainedModel, *args: object, **kwargs: object) -> None:

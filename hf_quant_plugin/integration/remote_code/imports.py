@@ -103,11 +103,11 @@ def _import(
 ) -> ModuleType:
     if level or name.partition(".")[0] != "transformers":
         return builtins.__import__(name, globals, locals, fromlist, level)
-    view = _OldModule(name, supplied)
-    return view if fromlist else _OldModule("transformers", supplied)
+    view = OldModule(name, supplied)
+    return view if fromlist else OldModule("transformers", supplied)
 
 
-class _OldModule(ModuleType):
+class OldModule(ModuleType):
     """A module of transformers, with its old names as well as its present ones."""
 
     _module: ModuleType
@@ -132,9 +132,9 @@ class _OldModule(ModuleType):
         if hasattr(self._module, name) or name.startswith("__"):
             found = getattr(self._module, name)
             is_submodule = isinstance(found, ModuleType) and found.__name__ == f"{self.__name__}.{name}"
-            return _OldModule(found.__name__, self._supplied) if is_submodule else found  # type: ignore[attr-defined]
+            return OldModule(found.__name__, self._supplied) if is_submodule else found  # type: ignore[attr-defined]
         with suppress(ImportError):
-            return _OldModule(f"{self.__name__}.{name}", self._supplied)
+            return OldModule(f"{self.__name__}.{name}", self._supplied)
         replacement = old_names.find_replacement(name)
         self._supplied.add(name)
         return replacement

@@ -1,14 +1,12 @@
-"""The repaired subclass of a model's class: it builds, loads and saves as the model's code expects."""
+"""The repaired subclass of a model's class: it builds and loads as the model's code expects."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from os import PathLike
-from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel
 
 from ...compat.loader import HAS_CONVERSIONS
@@ -16,7 +14,6 @@ from . import configs, generation, own_loader, ties, unsaved_tensors
 from .code_names import find_own_method, is_custom, names_in_class, parameter_names
 from .old_methods import OldMethods
 from .repairs import note_repair
-from .saved_code import copy_remote_code
 from .subclasses import make_subclass, original_class
 from .unsaved_tensors import EmptyBuild, current_build
 
@@ -81,6 +78,14 @@ class _OldBaseModel(PreTrainedModel):
         if module._parameters:
             super()._init_weights(module)
 
+    def get_extended_attention_mask(
+        self, attention_mask: Tensor | None, input_shape: tuple[int, ...], *args: object, **kwargs: object
+    ) -> Tensor:
+        """Some code counts on the tokenizer's mask. Calibration and `generate` leave out one that is all ones."""
+        if attention_mask is None:
+            attention_mask = torch.ones(input_shape, device=self.device)
+        return super().get_extended_attention_mask(attention_mask, input_shape, *args, **kwargs)
+
     def get_expanded_tied_weights_keys(self, *args: object, **kwargs: object) -> dict[str, str]:
         if not ties.ties_by_assignment(self):
             return super().get_expanded_tied_weights_keys(*args, **kwargs)
@@ -109,11 +114,6 @@ class _OldBaseModel(PreTrainedModel):
         with unsaved_tensors.keeping_unsaved_tensors(self, build, set(missing) - has_a_source - tied.keys()) as names:
             yield
         self._unsaved_tensors = names
-
-    def save_pretrained(self, save_directory: str | PathLike[str], *args: object, **kwargs: object) -> None:
-        super().save_pretrained(save_directory, *args, **kwargs)
-        if self._auto_class is not None and Path(save_directory, "config.json").exists():
-            copy_remote_code(self, Path(save_directory))
 
 
 def is_repaired(model: object) -> bool:
@@ -153,6 +153,8 @@ def _make_repaired_class(original: type[PreTrainedModel]) -> type[PreTrainedMode
         members["tie_weights"] = _adapt_tie_weights(original)
     if original.config_class is not None and issubclass(original.config_class, PretrainedConfig):
         members["config_class"] = configs.repair_config_class(original.config_class)
+    if isinstance(getattr(original, "_supports_sdpa", None), property):
+        members["_supports_sdpa"] = True  # it asks a part that is not built yet, and used to be read from the class
     if getattr(original, "_supports_flash_attn_2", False):
         members["_supports_flash_attn"] = True
     return make_subclass(original, _make_repaired_class, before=before, after=[*after, OldMethods], members=members)

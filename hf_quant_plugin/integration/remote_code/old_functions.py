@@ -164,6 +164,15 @@ def get_parameter_dtype(module: nn.Module) -> torch.dtype:
     return next(parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
 
 
+def get_aligned_output_features_output_indices(
+    out_features: list[str] | None, out_indices: Sequence[int] | None, stage_names: list[str]
+) -> tuple[list[str], list[int]]:
+    """The names and the numbers of a backbone's output stages, from either. The default is the last stage."""
+    if out_indices is None:
+        out_indices = [stage_names.index(name) for name in out_features or stage_names[-1:]]
+    return out_features or [stage_names[index] for index in out_indices], list(out_indices)
+
+
 def top_k_top_p_filtering(
     logits: Tensor, top_k: int = 0, top_p: float = 1.0, filter_value: float = -torch.inf, min_tokens_to_keep: int = 1
 ) -> Tensor:

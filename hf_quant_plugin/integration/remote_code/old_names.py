@@ -49,6 +49,7 @@ _RENAMED = {
     "isin_mps_friendly": "torch:isin",
     "LogitsWarper": "transformers:LogitsProcessor",
     "LossKwargs": "transformers.utils:TransformersKwargs",
+    "OutputRecorder": "transformers.utils.output_capturing:OutputRecorder",
     "OffloadedCache": "transformers:DynamicCache",
     "SlidingWindowCache": "transformers:StaticCache",
     "TRANSFORMERS_CACHE": "huggingface_hub.constants:HF_HUB_CACHE",
@@ -108,13 +109,14 @@ _REWRITTEN: dict[str, object] = {
     "HybridChunkedCache": caches.HybridCache,
     "MambaCache": caches.MambaCache,
     "_compute_default_rope_parameters": partial(old_functions.compute_rope_frequencies, "default"),
+    "verify_backbone_config_arguments": _answer(None),
     "is_torch_bf16_available": torch.cuda.is_bf16_supported,
     **{
         name: getattr(old_functions, name)
         for name in (
             *("find_pruneable_heads_and_indices", "prune_conv1d_layer", "prune_layer", "no_init_weights"),
             *("get_device_map", "assert_device_map", "get_parameter_device", "get_parameter_dtype"),
-            "top_k_top_p_filtering",
+            *("top_k_top_p_filtering", "get_aligned_output_features_output_indices"),
         )
     },
     **{f"is_{name}_available": _answer(True) for name in _ALWAYS_AVAILABLE},

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from .caches import REMOVED_CACHE_MEMBERS
-from .code_names import find_own_method, is_custom, names_in_class
+from .code_names import find_own_method, is_custom, names_in_class, settings_read_by
 from .configs import supplied_settings
 from .dense_weights import find_custom_models
 from .imports import supplied_names
@@ -30,7 +31,7 @@ def list_repairs(model: nn.Module) -> tuple[str, ...]:
     for submodel in submodels:
         names = names_in_class(type(submodel))
         imported |= supplied_names(type(submodel))
-        settings.update(supplied_settings(submodel.config, names))
+        settings.update(supplied_settings(submodel.config, settings_read_by(type(submodel))))
         methods |= names & REMOVED_CACHE_MEMBERS
         methods.update(name for name in names & vars(OldMethods).keys() if _is_supplied(submodel, name))
         tensors.update(_unsaved_in_custom_modules(submodel))
@@ -51,8 +52,8 @@ def list_repairs(model: nn.Module) -> tuple[str, ...]:
 
 def _is_supplied(model: nn.Module, name: str) -> bool:
     """Whether the model gets this method from `OldMethods`, and not from its own code or the library."""
-    owner = next(base for base in type(model).__mro__ if name in vars(base))
-    return owner is OldMethods and callable(getattr(model, name))
+    is_lost = not hasattr(PreTrainedModel, name) and callable(getattr(OldMethods, name))
+    return is_lost and not find_own_method(type(model), name)
 
 
 def _unsaved_in_custom_modules(model: nn.Module) -> set[str]:

@@ -13,7 +13,12 @@ _HUB_OPTIONS = ("revision", "cache_dir", "subfolder", "local_files_only")
 
 
 def copy_remote_code(model: PreTrainedModel, folder: Path) -> None:
-    """Copies each file that the config's `auto_map` names, and the files that those import, if they can be found."""
+    """Copies each file that the config's `auto_map` names, and the files that those import, if they can be found.
+
+    Call this before transformers saves, so that its copies of the code that is running replace these.
+    """
+    if model._auto_class is None:
+        return
     source_options = getattr(getattr(model, "hf_quantizer", None), "source_options", {})
     options = {name: source_options[name] for name in _HUB_OPTIONS if name in source_options}
     wanted, seen = list(_referenced_modules(model)), set()
@@ -21,7 +26,7 @@ def copy_remote_code(model: PreTrainedModel, folder: Path) -> None:
         if (module := wanted.pop()) in seen or not module.isidentifier():
             continue
         seen.add(module)
-        with suppress(OSError, ValueError):  # the folder that the model came from is gone, or is the one being written
+        with suppress(OSError, ValueError):  # the folder that the model came from may be gone
             file = cached_file(model.name_or_path, f"{module}.py", **options)
             wanted += get_relative_imports(file)
             shutil.copyfile(file, folder / f"{module}.py")
