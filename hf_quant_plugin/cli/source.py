@@ -19,8 +19,12 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..compat.loader import is_custom_code
 from ..config import QuantConfig
 from ..data.tokenizer import load_tokenizer
+<<<<<<< HEAD
 from ..integration import remote_code
 from ..integration.checks import check_limits
+=======
+from ..integration.limits import check_limits
+>>>>>>> d32b032 (wip)
 from ..integration.plan import EVERYTHING
 from ..integration.registration import remove_notice
 from ..reports import card, record
@@ -134,8 +138,13 @@ class Source:
         """The config of the dense model."""
         if self.format == "onnx":
             raise ValueError(f"{self.name} is an ONNX export, for ONNX Runtime. Use the model that it was made from.")
+<<<<<<< HEAD
         with remote_code.repairing():
             config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
+=======
+        check_limits(stored_config(self.folder))  # before the config's class builds a list for each layer
+        config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
+>>>>>>> d32b032 (wip)
         remove_notice(config)
         vars(config).pop("quantization_config", None)
         return config
@@ -162,7 +171,6 @@ class Source:
     @cached_property
     def skeleton(self) -> PreTrainedModel:
         """The dense model on the meta device, where it takes no memory."""
-        check_limits(self.config)
         options = {} if self.flags.dtype == "auto" else {"dtype": getattr(torch, self.flags.dtype)}
         with remote_code.building_empty() if self._find_remote_auto_class("") else torch.device("meta"):
             if self._is_auto_class:

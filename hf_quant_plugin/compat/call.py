@@ -6,7 +6,7 @@ A checkpoint has to be checked before memory is allocated for it, so they are re
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -34,16 +34,21 @@ class Request:
     hub_options: dict[str, Any] = field(default_factory=dict)  # for finding other files beside the model
 
 
+def _running_calls(function: str) -> Iterator[FrameType]:
+    """The frames of this thread's running calls of any function with that name, from the innermost."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == function:
+            yield frame
+        frame = frame.f_back
+
+
 def _find_call(key: str) -> Mapping[str, Any] | None:
     """The variables of the innermost running call of a patch's target, if it has all those that the patch lists."""
     patch = patches.PATCHES[key]
-    function = patch.target.rpartition(".")[2]
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        code = frame.f_code
-        if code.co_name == function and {*code.co_varnames, *code.co_cellvars}.issuperset(patch.names):
+    for frame in _running_calls(patch.target.rpartition(".")[2]):
+        if {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}.issuperset(patch.names):
             return frame.f_locals
-        frame = frame.f_back
     return None
 
 
@@ -76,6 +81,14 @@ def current_request(files: Sequence[str] | None = None) -> Request:
         offload_folder=call.get("offload_folder"),
         hub_options={name: call[name] for name in _HUB_OPTIONS if call.get(name)},
     )
+
+
+def passed_quantization_configs() -> list[object]:
+    """The `quantization_config` that a model's `from_pretrained` call in progress was given, and that of an auto
+    class's. Both hide it from the config while they build that."""
+    of_model = current_call() or {}
+    of_auto_class = (_find_call("auto_arguments") or {}).get("kwargs_orig", {})
+    return [of_model.get("quantization_config"), of_auto_class.get("quantization_config")]
 
 
 def folder_being_saved() -> str | None:

@@ -89,6 +89,19 @@ PATCHES = {
         "Some libraries give the weights file a name that transformers does not look for.",
         "another library's checkpoint opens only if its weights file has the usual name",
     ),
+    "build_config": Patch(
+        "transformers:PretrainedConfig.from_dict",
+        Scope.PROCESS,
+        "Checks the limits before a config's class runs, and stops `pipeline` from replacing a checkpoint's settings.",
+        "a config with absurd sizes may hang, and pipeline cannot pass a QuantConfig to a quantized checkpoint",
+        names=("config_dict",),
+    ),
+    "load_tokenizer": Patch(
+        "transformers:PreTrainedTokenizerBase.from_pretrained",
+        Scope.PROCESS,
+        "`pipeline` passes the model's arguments to the tokenizer too, which would try to save them.",
+        "a pipeline that was given a QuantConfig cannot be saved",
+    ),
     "defer_sharding": Patch(
         f"{_MODEL}.maybe_distribute_model",
         Scope.PROCESS,
@@ -111,10 +124,17 @@ PATCHES = {
         "the arguments of from_pretrained are unknown to this package. It fetches no file itself, ignores revision and "
         "key_mapping, and refuses a load that needs max_memory, offload_folder or another library's settings",
         names=(
-            *("hf_quantizer", "pretrained_model_name_or_path", "checkpoint_files", "state_dict", "key_mapping"),
-            *("ignore_mismatched_sizes", "device_mesh", "max_memory", "offload_folder", "variant"),
+            *("hf_quantizer", "quantization_config", "pretrained_model_name_or_path", "checkpoint_files", "state_dict"),
+            *("key_mapping", "ignore_mismatched_sizes", "device_mesh", "max_memory", "offload_folder", "variant"),
             *("revision", "token", "cache_dir", "subfolder", "local_files_only", "trust_remote_code"),
         ),
+    ),
+    "auto_arguments": Patch(
+        "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
+        Scope.READ,
+        "Its stack frame shows whether a config that is past the limits belongs to a load with a `QuantConfig`.",
+        "a dense model's config with absurd sizes may hang",
+        names=("kwargs_orig",),
     ),
     "save_folder": Patch(
         f"{_MODEL}.save_pretrained",
@@ -302,6 +322,20 @@ PATCHES = {
         "With dropout, the backward pass would keep a dense copy of each weight.",
         "DoRA with dropout needs as much memory as on a dense model",
         names=("base_layer", "base_result"),
+    ),
+    "peft_tied_layers": Patch(
+        "peft.utils.other:_get_module_names_tied_with_embedding",
+        Scope.PROCESS,
+        "It finds a tied head through a parameter called `weight`, which a packed embedding does not have.",
+        "trainable_token_indices gives wrong results with embedding_bits on a tied model",
+        names=("_tied_weights_keys",),
+    ),
+    "peft_tuner_tied_layers": Patch(
+        "peft.tuners.tuners_utils:_get_module_names_tied_with_embedding",
+        Scope.PROCESS,
+        "The same function, under the name by which the tuners call it.",
+        "ensure_weight_tying gives wrong results with embedding_bits on a tied model",
+        names=("_tied_weights_keys",),
     ),
     "peft_inject": Patch(
         f"{_TUNER}.inject_adapter",

@@ -4,28 +4,16 @@ from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..compat.declarations import keeps_fp32, may_be_absent
 from ..structure.roles import in_block, in_task_head
 from ..tensor.weight import all_finite
 
-# The model is built before it can be checked against its files. That takes time for each layer, and on
-# transformers 4 address space for each matrix.
-_LIMITS = {("layers", "n_layer", "depth"): 4096, ("vocab_size", "hidden_size", "intermediate_size"): 1 << 26}
 _DENSE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # BLAS rounds by a matrix's alignment, which for a mapped one depends on its place in the file. A router's last
 # bit can change what follows, so tensors up to this size are copied, and a reload gives the same results.
 _MOST_REALIGNED = 8 << 20
-
-
-def check_limits(config: PretrainedConfig) -> None:
-    for name, value in vars(config).items():
-        for endings, limit in _LIMITS.items():
-            if name.endswith(endings) and isinstance(value, int) and value > limit:
-                raise ValueError(f"{name} in config.json is {value:,}; the limit is {limit:,}. Is it right?")
-        if hasattr(value, "sub_configs"):
-            check_limits(value)
 
 
 def already_quantized(method: str) -> ValueError:
@@ -61,10 +49,23 @@ def missing_tensor(name: str) -> ValueError:
     )
 
 
+def holds_values(tensor: Tensor) -> bool:
+    """Whether a tensor holds ordinary floats, and not integers or the codes of a narrow float type."""
+    return tensor.dtype in _DENSE_DTYPES
+
+
 def check_dense_dtype(name: str, found: Tensor, needed: Tensor) -> None:
-    """Raises if a weight holds another library's codes, which the loader would cast as if they were values."""
-    if name.endswith(".weight") and needed.dtype in _DENSE_DTYPES and found.dtype not in _DENSE_DTYPES:
+    """Raises if a parameter is stored as codes or integers, which the loader would cast as if they were values."""
+    if not holds_values(needed) or holds_values(found):
+        return
+    if name.endswith(".weight"):
         raise already_quantized(f"another library ({name} is {found.dtype})")
+    if isinstance(needed, nn.Parameter):
+        raise wrong_dtype(name, found.dtype, needed.dtype)
+
+
+def wrong_dtype(name: str, found: torch.dtype, needed: torch.dtype) -> ValueError:
+    return ValueError(f"{name} is {found} in the checkpoint; the model needs {needed}. The checkpoint is damaged.")
 
 
 def same_values_fit(found: torch.Size, needed: torch.Size) -> bool:

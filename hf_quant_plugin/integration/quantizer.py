@@ -19,9 +19,9 @@ from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe_layer
 from ..tensor.weight import TENSOR_NAMES
-from . import instructions, parallel, peft, registration, remote_code, side_files
-from .checks import check_limits
-from .loading import Loading, StreamingLoading, start_loading
+from . import instructions, inventory, parallel, peft, registration, remote_code, side_files
+from .limits import check_limits
+from .loading import Loading, NativeLoading, StreamingLoading, start_quantizing
 from .placement import DeviceMap, check_can_place, place
 from .spill import spilled_state_dict
 
@@ -38,13 +38,16 @@ class Quantizer(HfQuantizer):
         self.reasons: dict[str, str] = {}  # why a layer is dense, or was not fully calibrated
         self.write_counts_at_load: dict[str, int] = {}  # see `remote_code.write_counts`
         self.source_options: dict[str, str | bool] = {}  # for finding the tokenizer and other files later
+        self._saved_counts: object = None  # of the checkpoint's tensors, if its config has them
         self._deferred_device_map: DeviceMap | None = None
 
     # Before the model is built.
 
     def update_attn_implementation(self, config: PretrainedConfig, *args: object, **kwargs: object) -> PretrainedConfig:
         """This hook is used only because it is the last to see the config before the model is built."""
-        check_limits(config)
+        check_limits(vars(config))
+        if (counts := inventory.take(config)) is not None:  # a release may call this under both of its names
+            self._saved_counts = counts
         registration.remove_notice(config)
         return config
 
@@ -71,7 +74,10 @@ class Quantizer(HfQuantizer):
     ) -> None:
         request = current_request(checkpoint_files)
         parallel.prepare(model, request)
-        self._loading = start_loading(model, self.quantization_config, self.pre_quantized, request)
+        if self.pre_quantized:
+            self._loading = NativeLoading(model, self.quantization_config, request, self._saved_counts)
+        else:
+            self._loading = start_quantizing(model, self.quantization_config, request)
 
     @property
     def _streaming(self) -> StreamingLoading | None:
@@ -167,6 +173,7 @@ class Quantizer(HfQuantizer):
             else:
                 saved.add(id(layers[name].quant))
                 tensors[f"{name}.weight"] = describe_layer(layers[name], format_version(self.quantization_config))
+        inventory.record(model.config, self.quantization_config, tensors)  # the config is written after this
         return tensors, {}
 
     def dequantize(

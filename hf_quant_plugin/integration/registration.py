@@ -5,6 +5,7 @@ from transformers.quantizers import HfQuantizer, auto
 
 from ..compat import patches
 from ..config import QUANT_METHOD, QuantConfig
+from . import inventory
 
 # transformers skips a quant_method that it does not know. Version 5 does refuse an unknown
 # experts_implementation, for any model, and quotes it in the error; so that key carries this notice.
@@ -28,6 +29,8 @@ def add_notice(config: PretrainedConfig) -> None:
 
 
 def remove_notice(config: PretrainedConfig) -> None:
+    """Removes what a native checkpoint adds to a config beside `quantization_config`: the notice, and the counts."""
+    inventory.take(config)
     vars(config).pop(_NOTICE_KEY, None)
     if QUANT_METHOD in str(getattr(config, f"_{_NOTICE_KEY}", None)):  # where version 5 puts it on reading
         setattr(config, f"_{_NOTICE_KEY}", None)

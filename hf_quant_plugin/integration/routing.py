@@ -7,6 +7,7 @@ first, and passes on any call that does not involve a `QuantConfig`.
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from json import JSONDecodeError
 from typing import Any
 
 from transformers.quantizers import HfQuantizer
@@ -44,15 +45,15 @@ def _merge_with_checkpoint(
 ) -> _AnyConfig:
     """Gives the config for a quantized checkpoint. The original would ignore the one that the user passed."""
     saved, passed = quantization_config, quantization_config_from_args
-    if _quant_method(passed) != QUANT_METHOD:
+    if quant_method_of(passed) != QUANT_METHOD:
         return original(cls, saved, passed)
-    method = _quant_method(saved)
+    method = quant_method_of(saved)
     if method == QUANT_METHOD:
-        return merge_configs(_as_config(saved), _as_config(passed))
+        return merge_configs(as_config(saved), as_config(passed))
     if saved is None or method not in FORMATS:
         raise already_quantized(method or "another library")
     patches.require("choose_quantizer")
-    merged = copy.copy(_as_config(passed))
+    merged = copy.copy(as_config(passed))
     vars(merged)[_EMBEDDED] = saved if isinstance(saved, dict) else saved.to_dict()
     return merged
 
@@ -61,9 +62,9 @@ def _choose_quantizer(
     original: Callable[..., HfQuantizer], cls: type, quantization_config: _AnyConfig, **kwargs: object
 ) -> HfQuantizer:
     """Gives the importer if config.json, or a file beside it, says that another library quantized the model."""
-    if _quant_method(quantization_config) != QUANT_METHOD:
+    if quant_method_of(quantization_config) != QUANT_METHOD:
         return original(cls, quantization_config, **kwargs)
-    config = _as_config(quantization_config)
+    config = as_config(quantization_config)
     embedded = vars(config).pop(_EMBEDDED, None)
     if embedded is None and kwargs.get("pre_quantized", True):  # a checkpoint of our own
         return original(cls, config, **kwargs)
@@ -80,7 +81,13 @@ def _find_weights(original: Callable[..., _FilesAndIndex], *args: object, **kwar
     if not isinstance(quantizer, Quantizer):
         return original(*args, **kwargs)
     if not isinstance(quantizer, ImportingQuantizer):
-        files, index = original(*args, **kwargs)
+        try:
+            files, index = original(*args, **kwargs)
+        except (JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+            raise ValueError(
+                f"The index of this checkpoint's shards, such as model.safetensors.index.json, is truncated or damaged "
+                f"({error!r:.200}). Copy or download it again."
+            ) from error
         if not HAS_CONVERSIONS and files and str(files[0]).endswith(".safetensors"):
             read_index(files[:1])  # version 4 opens this file next, and does not name it if that fails
         return files, index
@@ -98,11 +105,12 @@ def _find_weights(original: Callable[..., _FilesAndIndex], *args: object, **kwar
     return original(*args, **{**kwargs, "transformers_explicit_filename": path.name})
 
 
-def _quant_method(config: _AnyConfig) -> str | None:
+def quant_method_of(config: object) -> str | None:
+    """Takes any library's quantization config, or its saved dict."""
     method = config.get("quant_method") if isinstance(config, dict) else getattr(config, "quant_method", None)
     return getattr(method, "value", method)  # transformers' own methods are members of an enum
 
 
-def _as_config(config: QuantizationConfigMixin) -> QuantConfig:
+def as_config(config: QuantizationConfigMixin) -> QuantConfig:
     """Takes a `QuantConfig`, or its saved dict."""
     return QuantConfig(**config) if isinstance(config, dict) else config

@@ -97,13 +97,17 @@ def quantize_layer(module: nn.Module, weight: QuantWeight) -> QuantLayer:
 
 
 def anchor_dtype(model: nn.Module, dtype: torch.dtype) -> None:
-    """Keeps `model.dtype` right, which is that of the first float parameter.
+    """Keeps a model's dtype right. transformers takes its first float parameter's, and other code its very first's.
 
-    With the embeddings packed there may be none, or only one kept in fp32, or an offloaded scale.
-    An empty parameter, which is never saved, then stands first.
+    With the embeddings packed, the first parameter holds codes. There may be no float one, or only one kept in fp32,
+    or an offloaded scale. An empty parameter, which is never saved, then stands first.
     """
-    if next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
-        next(module for module in model.modules() if isinstance(module, QuantLayer)).anchor(dtype)
+    first_layer = next((module for module in model.modules() if isinstance(module, QuantLayer)), None)
+    if first_layer is None:
+        return
+    starts_with_codes = next(model.parameters()) is first_layer.resident().qweight
+    if starts_with_codes or next((p.dtype for p in model.parameters() if p.is_floating_point()), None) != dtype:
+        first_layer.anchor(dtype)
 
 
 def dequantize_layers(model: nn.Module, dtype: torch.dtype | None) -> None:

@@ -2,9 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.models import IDS, load, logits, quantize, relative_error
 from torch import nn
 from transformers import Trainer, TrainingArguments
@@ -87,6 +89,49 @@ def test_an_adapter_learns_as_on_the_dense_twin_and_reloads(tiny, tmp_path, capl
     again = peft.PeftModel.from_pretrained(exact(tiny(kind), embedding_bits=8), tmp_path)
     assert relative_error(logits(again), logits(model)) < 1e-5 < relative_error(logits(twin.eval()), logits(model))
     assert "no adapter" not in caplog.text and "trained on a base" not in caplog.text
+
+
+TIED_RECIPES = {
+    "trainable tokens": lambda: lora(trainable_token_indices=[5, 17]),
+    "tokens of both": lambda: lora(trainable_token_indices={"embed_tokens": [5, 17], "lm_head": [5, 17]}),
+    "tokens alone": lambda: peft.TrainableTokensConfig(token_indices=[5, 17]),
+    "tied lora": lambda: lora(target_modules=["embed_tokens"], ensure_weight_tying=True),
+    "a tied copy": lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "a tied copy of the head": lambda: lora(modules_to_save=["lm_head"], ensure_weight_tying=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize("recipe", TIED_RECIPES)
+def test_a_head_that_is_tied_to_a_packed_embedding_is_trained_with_it(tiny, tmp_path, recipe):
+    def base():
+        return exact(tiny(tie_word_embeddings=True), bits=8, embedding_bits=8)
+
+    model, twin = adapted(base(), TIED_RECIPES[recipe]()), adapted(base().dequantize(), TIED_RECIPES[recipe]())
+    assert_close(gradients(model), gradients(twin))
+    for each in (model, twin):
+        torch.optim.SGD(each.eval().parameters(), lr=0.1).step()
+    expected = logits(twin)
+    assert relative_error(logits(model), expected) < 1e-4
+
+    model.save_pretrained(tmp_path / "adapter")
+    assert relative_error(logits(peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")), expected) < 1e-4
+    merged = model.merge_and_unload()
+    assert relative_error(logits(merged), logits(twin.merge_and_unload())) < 0.05
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(exact(tmp_path / "merged")), logits(merged))
+
+
+def test_an_adapter_that_the_first_release_saved_still_loads(caplog):
+    saved = Path(__file__).parents[1] / "saved"
+    expected = load_file(saved / "adapter-1.expected.safetensors")
+    source = saved / "command-1" / "source"
+    model = peft.PeftModel.from_pretrained(exact(source, bits=3), saved / "adapter-1")
+    with torch.no_grad():
+        assert relative_error(model(expected["ids"]).logits, expected["logits"]) < 1e-5
+    assert "trained on a base" not in caplog.text
+    peft.PeftModel.from_pretrained(exact(source), saved / "adapter-1")
+    assert "QuantConfig(method='rtn', bits=3," in caplog.text
 
 
 def test_a_reloaded_and_fused_base_trains_alike(tiny, tmp_path):

@@ -72,7 +72,7 @@ class Loading(ABC):
             found = self.found.get(name)
             if found is None:
                 continue
-            checks.check_dense_dtype(name, found, needed)
+            checks.check_dense_dtype(name, found, declared[name])
             if found.shape == needed.shape:
                 continue
             if checks.same_values_fit(found.shape, needed.shape):
@@ -108,7 +108,9 @@ class Loading(ABC):
         for layer in layers.values():
             layer.quant.int8_activations = self.config.int8_activations
         checks.realign_small_tensors(model)
-        anchor_dtype(model, self.dtype)
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):  # an encoder or a tower may be used by itself
+                anchor_dtype(module, self.dtype)
         note_model_code(model)
         keep_packed_layers_whole_on_save(model, layers)
 

@@ -9,7 +9,7 @@ from torch import nn
 from ...compat import patches
 from ...compat.importing import when_imported
 from .. import atomic_save
-from . import base_record, injection, layers, merging
+from . import base_record, injection, layers, merging, ties
 
 
 def register() -> None:
@@ -21,6 +21,8 @@ def _wrap_methods() -> None:
     patches.wrap("peft_dense_copy", layers.copy_as_dense)
     patches.wrap("peft_dora", layers.run_dora_on_the_kernel)
     patches.wrap("peft_prompt_embeddings", layers.point_out_the_embeddings)
+    patches.wrap("peft_tied_layers", ties.find_tied_layers)
+    patches.wrap("peft_tuner_tied_layers", ties.find_tied_layers)
     patches.wrap("peft_inject", injection.inject_adapter)
     patches.wrap("peft_add_prompt", injection.add_adapter)
     patches.wrap("peft_atomic_save", atomic_save.save_adapters)
