@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--methods", nargs="+", default=["nf4", "rtn", "hqq", "sinq"])
     parser.add_argument("--bits", type=int, nargs="+", default=[4])
+    parser.add_argument("--codebook", default="uniform", help="give --bits as this codebook has them")
     parser.add_argument("--embedding-bits", type=int)
     parser.add_argument("--exact", action="store_true", help="do not round activations")
     args = parser.parse_args()
@@ -43,7 +44,11 @@ def main() -> None:
         if method == "nf4":
             stored = as_nf4(model := load())
         else:
-            options = {"embedding_bits": args.embedding_bits, "int8_activations": not args.exact}
+            options = {
+                "codebook": args.codebook,
+                "embedding_bits": args.embedding_bits,
+                "int8_activations": not args.exact,
+            }
             model = load(quantization_config=QuantConfig(method=method, bits=bits, **options))
             stored = report(model).bits_per_weight
         found = evaluate(model, dense, args.text)

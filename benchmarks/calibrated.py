@@ -47,7 +47,7 @@ def run_peer(peer: str, ids: torch.Tensor, bits: int, args: argparse.Namespace) 
 def run_ours(method: str, ids: torch.Tensor, bits: float, args: argparse.Namespace) -> tuple[Any, float, float]:
     options = {"bits": int(bits)} if bits.is_integer() else {"target_bits": bits}
     options |= {"method": "gptq", "calibration": "self"} if method == "self" else {"method": method, "calibration": ids}
-    config = QuantConfig(calibration_samples=SAMPLES, tuning_steps=args.steps, **options)
+    config = QuantConfig(codebook=args.codebook, calibration_samples=SAMPLES, tuning_steps=args.steps, **options)
     start = time.perf_counter()
     model = load(args.model, quantization_config=config)
     return model, report(model).bits_per_weight, time.perf_counter() - start
@@ -62,6 +62,7 @@ def main() -> None:
         "--methods", nargs="+", default=["awq", "gptq"], choices=["awq", "gptq", "tuned", "self", *PEERS]
     )
     parser.add_argument("--bits", type=float, nargs="+", default=[4.0], help="a fraction is target_bits")
+    parser.add_argument("--codebook", default="uniform", help="for our methods; give --bits as it has them")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--peer-python", type=Path, default=Path(".venv-peers/bin/python"))
     args = parser.parse_args()
