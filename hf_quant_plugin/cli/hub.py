@@ -21,7 +21,7 @@ MAIN = "main"
 # Left beside a new result, these would be loaded in its place or with it.
 _MODEL_FILES = (
     *("*.safetensors", "*.bin", "*.index.json", "*.onnx", "*.onnx?data"),
-    *("quant*_config.json", "genai_config.json", "generation_config.json", *OVERRIDING_FILES),
+    *("*quant*_config.json", "genai_config.json", "generation_config.json", *OVERRIDING_FILES),
 )
 
 # Returns the record of the wanted result if a branch holds it, returns None if the branch may be written, or raises.

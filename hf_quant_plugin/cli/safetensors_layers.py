@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
-from ..formats.headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer
+from ..formats.headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer, join_key
 from ..formats.interface import Layout, split_at_last_dot
 from ..formats.settings import Foreign
 from ..reports.layer_table import LayerReport
@@ -21,6 +21,7 @@ _DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+    "F8_E8M0": "float8_e8m0fnu",
 }
 _STRUCT_CODES = {"BOOL": "?", "U8": "B", "I8": "b", "I16": "h", "I32": "i", "I64": "q", "F32": "f"}
 
@@ -65,6 +66,10 @@ def _add_header(path: Path, layout: Layout | None, modules: dict[str, _Module]) 
         raise ValueError(f"{path} is missing or damaged ({error}). Copy or download it again.") from error
 
 
+def _dtype_of(entry: _Entry) -> str:
+    return _DTYPES.get(entry[0], entry[0])
+
+
 def _as_header(dtype: str, shape: tuple[int, ...], size: int, content: bytes) -> Header:
     has_values = content and dtype in _STRUCT_CODES
     values = struct.unpack(f"<{prod(shape)}{_STRUCT_CODES[dtype]}", content) if has_values else ()
@@ -85,11 +90,11 @@ def _describe_modules(
     measured: dict[tuple[tuple[str, _Entry], ...], tuple[Sizes, int]] = {}
     for name, module in modules.items():
         try:
-            if layout is None or not layout.is_packed(module):
+            if layout is None or not layout.is_packed(module, _dtype_of):
                 yield from _list_dense_matrices(name, module)
                 continue
             key = tuple(module.items())
-            if (found := measured.get(key)) is None:
+            if (found := measured.get(key)) is None or layout.measures_by_name:
                 found = measured[key] = _measure(name, module, layout, described)
         except (TypeError, struct.error) as error:
             raise ValueError(f"The header of {name} is damaged ({error}). Copy or download it again.") from error
@@ -103,4 +108,4 @@ def _describe_modules(
 def _list_dense_matrices(name: str, module: _Module) -> Iterator[LayerReport]:
     for leaf, (_, shape, size, _) in module.items():
         if sum(length > 1 for length in shape) > 1:
-            yield LayerReport(name if leaf == "weight" else f"{name}.{leaf}".lstrip("."), shape, size)
+            yield LayerReport(name if leaf == "weight" else join_key(name, leaf).lstrip("."), shape, size)

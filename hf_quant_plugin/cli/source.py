@@ -35,7 +35,7 @@ from .data import digest
 from .flags import LoadFlags
 
 # Small files that are read, but not copied to a result.
-_SETTINGS = (card.NAME, "config.json", "generation_config.json", "quant*_config.json", record.NAME)
+_SETTINGS = (card.NAME, "config.json", "generation_config.json", "*quant*_config.json", record.NAME)
 # Loading a folder reads these too, if they are there.
 _READ_WITH_WEIGHTS = ("*.index.json", "adapter_config.json", "adapter_model.*", "custom_generate/*.py")
 # The names that transformers gives to weights files, in the order that it prefers them.

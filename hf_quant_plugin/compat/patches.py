@@ -77,6 +77,12 @@ PATCHES = {
         "transformers ignores a config that is passed beside a checkpoint's own.",
         "a QuantConfig has no effect on a checkpoint that is already quantized",
     ),
+    "take_settings": Patch(
+        "transformers.modeling_utils:get_hf_quantizer",
+        Scope.PROCESS,
+        "transformers drops or refuses the settings of a library that it does not know, even beside a `QuantConfig`.",
+        "MLX and ModelOpt checkpoints cannot be opened",
+    ),
     "choose_quantizer": Patch(
         f"{_AUTO}:AutoHfQuantizer.from_config",
         Scope.PROCESS,

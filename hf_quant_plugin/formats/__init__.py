@@ -13,6 +13,12 @@ _FILES = [
     "gptq",
     "awq",
     "hqq",
+    "bitsandbytes",
+    "fp8",
+    "modelopt",
+    "mxfp4",
+    "mlx",
+    "auto_round",
     "onnx",
 ]
 FORMATS: dict[str, Format] = {

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from ..tensor.codebooks.uniform import symmetric_zero_point, zero_point_unit
 from ..tensor.weight import QuantWeight, Scheme, all_finite
-from .headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer
+from .headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer, join_key
 from .interface import Layout
-from .rows import pack_in_slabs
+from .rows import pack_in_slabs, slabs
 from .settings import Foreign
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def describe_layer(name: str, tensors: Mapping[str, Tensor], layout: Layout, foreign: Foreign) -> StoredLayer:
@@ -20,16 +24,42 @@ def describe_layer(name: str, tensors: Mapping[str, Tensor], layout: Layout, for
     for leaf, tensor in tensors.items():
         holds_setting = leaf in layout.setting_tensors and tensor.nbytes <= MAX_SETTING_BYTES
         values = tuple(tensor.flatten().tolist()) if holds_setting else ()
-        headers[leaf] = Header(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), values)
+        headers[leaf] = Header(dtype_name(tensor), tuple(tensor.shape), values)
     return StoredLayer(name, headers, foreign)
 
 
 def check_finite(layer: str, tensors: Mapping[str, Tensor], *leaves: str) -> None:
     if leaf := next((leaf for leaf in leaves if not all_finite(tensors[leaf])), None):
-        raise ValueError(f"{layer}.{leaf} holds NaN or infinite values. The checkpoint is damaged.")
+        raise ValueError(f"{join_key(layer, leaf)} holds NaN or infinite values. The checkpoint is damaged.")
 
 
-def _narrowest_float(values: Tensor) -> Tensor:
+def check_codes(key: str, codes: Tensor, nan: int) -> None:
+    """Raises if a one-byte float stands for NaN, which is any byte that has all the bits of `nan`."""
+    stored = codes.view(torch.uint8).flatten(0, -2)
+    if any((stored[slab] & nan).max() == nan for slab in slabs(*stored.shape)):
+        raise ValueError(f"{key} holds codes that stand for NaN. The checkpoint is damaged.")
+
+
+def as_words(rows: Tensor) -> Tensor:
+    """Reads each row's bytes as int32 words, padding the last."""
+    stream = rows.reshape(-1).view(torch.uint8).view(len(rows), -1)
+    if missing := -stream.shape[1] % 4:
+        stream = torch.nn.functional.pad(stream, (0, missing))
+    is_aligned = stream.data_ptr() % 4 == 0 and stream.storage_offset() % 4 == 0  # a file need not align its tensors
+    return (stream if is_aligned else stream.clone()).view(torch.int32)
+
+
+def pack_signed(key: str, values: Tensor, bits: int) -> Tensor:
+    """Packs the int8 matrix called `key` as codes whose zero point is the middle one."""
+    if bits == 8:
+        return as_words(values.view(torch.uint8) ^ 0x80)
+    middle, (lowest, highest) = 2 ** (bits - 1), values.aminmax()
+    if lowest < -middle or highest >= middle:
+        raise ValueError(f"{key} holds {lowest} to {highest}, which is more than {bits} bits. Is the config right?")
+    return pack_in_slabs(lambda slab: (values[slab] + middle).view(torch.uint8), len(values), values.shape[1], bits)
+
+
+def narrowest_float(values: Tensor) -> Tensor:
     """Returns the values in fp16 if that is exact, and otherwise in fp32."""
     values = values.float()
     return (values.half() if torch.equal(values.half().float(), values) else values).contiguous()
@@ -40,7 +70,7 @@ def _narrowest_zero_points(zeros: Tensor, scheme: Scheme) -> Tensor | None:
         return None
     units = zeros.float() / zero_point_unit(scheme.bits)
     fit_in_bytes = torch.equal(units, units.round().clamp_(0, 255))
-    return units.to(torch.uint8).contiguous() if fit_in_bytes else _narrowest_float(zeros)
+    return units.to(torch.uint8).contiguous() if fit_in_bytes else narrowest_float(zeros)
 
 
 def uniform_weight(qweight: Tensor, scale: Tensor, zeros: Tensor | None, sizes: Sizes) -> QuantWeight:
@@ -51,12 +81,28 @@ def uniform_weight(qweight: Tensor, scale: Tensor, zeros: Tensor | None, sizes: 
     scheme = Scheme(*sizes.rounding)
     return QuantWeight(
         qweight=qweight.contiguous(),
-        scale=_narrowest_float(scale),
+        scale=narrowest_float(scale),
         zero_point=None if zeros is None else _narrowest_zero_points(zeros, scheme),
         input_scale=None,
         in_features=sizes.inputs,
         bits=scheme.bits,
         group_size=scheme.group_size,
+    )
+
+
+def scaled_weight(stream: Tensor, scale: Tensor, sizes: Sizes, **extra: Tensor) -> QuantWeight:
+    """Builds a weight of any other codebook. `stream` holds the rows' bit streams, in any shape and dtype."""
+    scale = scale.reshape(sizes.outputs, sizes.groups)
+    return QuantWeight(
+        qweight=as_words(stream.reshape(sizes.outputs, -1)),
+        scale=narrowest_float(scale) if scale.is_floating_point() else scale.contiguous(),
+        zero_point=None,
+        input_scale=None,
+        in_features=sizes.inputs,
+        bits=sizes.rounding.bits,
+        group_size=sizes.rounding.group_size,
+        codebook=sizes.codebook,
+        extra=extra,
     )
 
 

@@ -7,7 +7,7 @@ these modules from here, and uses them only inside functions.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["decoding", "encoding", "packing", "rows", "torch"]
+__all__ = ["decoding", "encoding", "levels", "packing", "rows", "torch"]
 
 
 class _DeferredModule:
@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     import torch
 
     from ..tensor import packing
+    from ..tensor.codebooks import levels
     from . import decoding, encoding, rows
 else:
     torch = _DeferredModule("torch")
     packing = _DeferredModule("..tensor.packing")
+    levels = _DeferredModule("..tensor.codebooks.levels")
     decoding = _DeferredModule(".decoding")
     encoding = _DeferredModule(".encoding")
     rows = _DeferredModule(".rows")

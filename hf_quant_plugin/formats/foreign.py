@@ -10,20 +10,24 @@ from .settings import Foreign, Settings, as_word, normalize_keys, read_settings,
 
 FORMATS = tuple(importers())
 SIDE_FILES = tuple(dict.fromkeys(name for importer in importers().values() for name in importer.side_files))
+CONFIG_KEYS = {importer.config_key: name for name, importer in importers().items() if importer.config_key}
 
 
 def describe(source: str | os.PathLike[str] | Settings) -> Foreign | None:
     """Takes a folder, a model's config, or its quantization settings. Returns None for a dense or native model."""
     if isinstance(source, Mapping):
-        embedded = _embedded_settings(source)
+        embedded = embedded_settings(source)
         is_model_config = embedded or "model_type" in source
         return understand(embedded if is_model_config else source, None)
     config, *side = (read_settings(Path(source, name)) for name in ("config.json", *SIDE_FILES))
-    return understand(_embedded_settings(config or {}), next(filter(None, side), None))
+    return understand(embedded_settings(config or {}), next(filter(None, side), None))
 
 
-def _embedded_settings(config: Settings) -> Settings | None:
+def embedded_settings(config: Settings) -> Settings | None:
     """Returns a config's `quantization_config`. A multimodal model may keep it with its language model's settings."""
+    for key, format in CONFIG_KEYS.items():
+        if isinstance(settings := config.get(key), dict) and "bits" in settings:
+            return {**settings, "quant_method": format}
     if embedded := config.get("quantization_config"):
         return embedded
     text_config = config.get("text_config")
@@ -54,8 +58,14 @@ def understand(embedded: Settings | None, side: Settings | None) -> Foreign | No
     return importers()[format].parse_config({**side, **embedded})
 
 
+def is_importable(settings: object) -> bool:
+    """Whether these are the settings of a format that opens. They are not checked."""
+    return isinstance(settings, Mapping) and _format_of(normalize_keys(settings)) in importers()
+
+
 def _format_of(settings: Settings) -> str:
     """Older settings have no `quant_method`, and their other keys then tell the format."""
     if "quant_method" in settings:
-        return as_word(settings["quant_method"])
+        method = as_word(settings["quant_method"])
+        return next((name for name, importer in importers().items() if method in importer.other_names), method)
     return next((name for name, importer in importers().items() if importer.recognizes(settings)), "another tool")

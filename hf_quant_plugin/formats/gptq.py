@@ -119,23 +119,15 @@ def _measure(layer: StoredLayer) -> Sizes:
     return layer.match_rounding(outputs, inputs, shapes_for)
 
 
-def _as_int32(words: Tensor) -> Tensor:
-    """Reads each row's bytes as int32 words, padding the last."""
-    stream = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    if missing := -stream.shape[1] % 4:
-        stream = torch.nn.functional.pad(stream, (0, missing))
-    return stream.view(torch.int32)
-
-
 def _unpack_zeros(words: Tensor, sizes: Sizes, foreign: Foreign) -> Tensor:
     """Returns uint8 `[groups, out]`. The writers of version 1 differ on what they store for a zero point of 0."""
     bits, by_gptqmodel = sizes.rounding.bits, _details(foreign).by_gptqmodel
     if foreign.variant == "v2":
-        return packing.unpack(_as_int32(words), bits, sizes.outputs)
+        return packing.unpack(decoding.as_words(words), bits, sizes.outputs)
     if by_gptqmodel and bits != 3:  # it subtracts from whole words, so a 0 borrows from its neighbour
         word_of_ones = packing.pack(torch.ones((1, 64), dtype=torch.uint8), bits).view(words.dtype)[0, 0]
-        return packing.unpack(_as_int32(words + word_of_ones), bits, sizes.outputs)
-    zeros = (packing.unpack(_as_int32(words), bits, sizes.outputs) + 1) & (2**bits - 1)
+        return packing.unpack(decoding.as_words(words + word_of_ones), bits, sizes.outputs)
+    zeros = (packing.unpack(decoding.as_words(words), bits, sizes.outputs) + 1) & (2**bits - 1)
     if not by_gptqmodel and not zeros.all():
         warn_once(
             "this GPTQ v1 checkpoint has zero points of 0, which AutoGPTQ stored in a way that spoils the ones "
@@ -159,7 +151,7 @@ def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> 
     decoding.check_finite(layer.name, tensors, "scales")
     zeros = _unpack_zeros(tensors["qzeros"], sizes, layer.foreign)
     _check_version(layer, sizes.rounding, zeros)
-    weight = decoding.uniform_weight(_as_int32(tensors["qweight"].T), tensors["scales"].T, zeros.T, sizes)
+    weight = decoding.uniform_weight(decoding.as_words(tensors["qweight"].T), tensors["scales"].T, zeros.T, sizes)
     if not _has_g_idx(layer):
         return weight
     return decoding.sort_by_group(f"{layer.name}.g_idx", weight, tensors["g_idx"])

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     rounding: Rounding  # its `group_size` is never -1
     stack_shape: tuple[int, ...] | None = None  # [experts, rows, inputs], if the layer is a stack of experts
     codebook: str = "uniform"
+    block_rows: int = 1  # the outputs that share one row of scales in the file
 
     @property
     def groups(self) -> int:
@@ -37,6 +38,11 @@ class Sizes(NamedTuple):
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def join_key(layer: str, leaf: str) -> str:
+    """Returns a tensor's full name. The leaves of a bare parameter are endings of its name: "", or as "_scales"."""
+    return layer + leaf if leaf[:1] in ("", "_") else f"{layer}.{leaf}"
 
 
 @dataclass(frozen=True)
@@ -55,22 +61,36 @@ class StoredLayer:
         assert self.config is not None
         return self.config
 
+    def key(self, leaf: str) -> str:
+        return join_key(self.name, leaf)
+
     def require(self, leaf: str, dims: int, dtypes: tuple[str, ...]) -> Header:
         """Returns the header of a tensor that must be there, and have `dims` dimensions and one of `dtypes`."""
         if leaf not in self.headers:
             raise missing_tensor(self.name, leaf)
         header = self.headers[leaf]
         if len(header.shape) != dims or 0 in header.shape:
-            raise ValueError(f"{self.name}.{leaf} is {list(header.shape)}; it needs {dims} dimensions, none empty.")
+            raise ValueError(f"{self.key(leaf)} is {list(header.shape)}; it needs {dims} dimensions, none empty.")
         self.check_dtype(leaf, dtypes)
         return header
+
+    def require_shape(self, leaf: str, shape: tuple[int, ...], *dtypes: str) -> None:
+        """Checks a tensor whose shape follows from the layer's other tensors and the config."""
+        if leaf not in self.headers:
+            raise missing_tensor(self.name, leaf)
+        self.check_dtype(leaf, dtypes)
+        if (found := self.headers[leaf].shape) != shape:
+            raise ValueError(
+                f"{self.key(leaf)} is {list(found)}; the rest of its layer needs {list(shape)}. "
+                "The checkpoint is damaged, or its config has the wrong sizes."
+            )
 
     def check_dtype(self, leaf: str, dtypes: tuple[str, ...]) -> None:
         """Raises if the tensor is there and has none of `dtypes`."""
         if leaf in self.headers and (found := self.headers[leaf].dtype) not in dtypes:
             expected = " or ".join(f"torch.{dtype}" for dtype in dtypes)
             raise ValueError(
-                f"{self.name}.{leaf} is torch.{found}; this layout has {expected}. "
+                f"{self.key(leaf)} is torch.{found}; this layout has {expected}. "
                 "The checkpoint is damaged, or its config names the wrong layout."
             )
 
@@ -99,5 +119,5 @@ def missing_tensor(layer: str, leaf: str, evidence: str = "") -> ValueError:
     """`evidence` says how it is known that the tensor should be there."""
     though = f", though {evidence}" if evidence else ""
     return ValueError(
-        f"{layer}.{leaf} is missing from the checkpoint{though}. Are its files whole, and is its config right?"
+        f"{join_key(layer, leaf)} is missing from the checkpoint{though}. Are its files whole, and is its config right?"
     )

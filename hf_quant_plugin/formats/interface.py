@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .contents import Contents, LayerKind
 from .headers import Sizes, StoredLayer
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ..tensor.weight import QuantWeight
+
+_Entry = TypeVar("_Entry")
 
 
 def split_at_last_dot(key: str) -> tuple[str, str]:
@@ -31,14 +33,19 @@ class Layout:
     markers: tuple[str, ...]
     # Checks a layer's headers and works out its sizes. Both loading and `inspect` rely on this one function.
     measure: Callable[[StoredLayer], Sizes]
+    # Codes called "weight" have one of these. They show that a layer is packed even if its markers are lost.
+    code_dtypes: tuple[str, ...] = ()
+    measures_by_name: bool = False  # layers with the same headers may differ, as the config has settings for each
     # Small tensors that hold settings. `measure` gets their values too.
     setting_tensors: tuple[str, ...] = ()
     # Tensors that do not count towards the size of the weight.
     uncounted_tensors: tuple[str, ...] = ("bias",)
     split_key: Callable[[str], tuple[str, str]] = split_at_last_dot
 
-    def is_packed(self, leaves: Mapping[str, object]) -> bool:
-        return not leaves.keys().isdisjoint(self.markers)
+    def is_packed(self, leaves: Mapping[str, _Entry], dtype_of: Callable[[_Entry], str]) -> bool:
+        if not leaves.keys().isdisjoint(self.markers):
+            return True
+        return any(leaf in leaves and dtype_of(leaves[leaf]) in self.code_dtypes for leaf in ("weight", ""))
 
 
 class DecodedLayer(NamedTuple):
@@ -62,7 +69,10 @@ class Importer:
     check_complete: Callable[[Sequence[DecodedLayer], Foreign], None] = lambda layers, foreign: None
     # Tells whether settings that name no `quant_method` are this format's.
     recognizes: Callable[[Settings], bool] = lambda settings: False
+    other_names: tuple[str, ...] = ()  # further values of `quant_method`
+    config_key: str | None = None  # a key of config.json that holds its settings, if not `quantization_config`
     side_files: tuple[str, ...] = ()  # files beside config.json that may hold the settings
+    ignored_tensors: tuple[str, ...] = ()  # leaf names, in any module, that are not part of a weight
     packs_conv1d: bool = False  # its writers transpose a Conv1D before they pack it
     activation_scale: str | None = None  # the leaf name of a tensor that divides an activation's output
 

@@ -37,6 +37,8 @@ class Foreign:
     variant: str  # the version of the layout, such as "v2" or "gemm"
     roundings: tuple[Rounding, ...]  # the main one comes first
     act_order: bool = False
+    codebook: str = "uniform"  # of the main rounding
+    quantizes_activations: bool = False  # or the KV cache, where its own library runs it
     weights_name: str | None = None  # what the weights file may be called, without its extension
     details: object = None  # whatever else the format's own decoder needs
 

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,8 @@ from .loading import PackedLoading
 from .quantizer import Quantizer
 from .reading import Reading
 
+_WEIGHTS_ALONE = "runs as weights alone, without the checkpoint's quantization of activations"
+
 
 class ImportingQuantizer(Quantizer):
     def __init__(self, passed: QuantConfig, foreign: Foreign) -> None:
@@ -39,6 +42,7 @@ class ImportingQuantizer(Quantizer):
         self.foreign = foreign
         self._skip = passed.skip
         self._hooks: list[RemovableHandle] = []
+        self._made_dense: dict[str, Tensor] = {}  # see `Reading.dense`
 
     def _loads_on_the_cpu(self) -> bool:
         """Layers are converted there, and the model is placed afterwards."""
@@ -59,10 +63,14 @@ class ImportingQuantizer(Quantizer):
         _untie_if_half_packed(model, weights, request.state_dict or ())
         self._record_schemes(model, weights)
         self._loading = PackedLoading(model, self.quantization_config, request)
-        for name, weight in weights.items():
-            model.get_submodule(name).hold(weight.tensors())
+        for name in (*weights, *self._loading.aliases):  # transformers compares tied tensors, so neither may be empty
+            model.get_submodule(name).hold(weights[self._loading.aliases.get(name, name)].tensors())
         layers = (module for module in model.modules() if isinstance(module, QuantLayer))
-        self._hooks = [layer.register_state_dict_post_hook(_hide_packed_tensors) for layer in layers]
+        self._hooks = [layer.register_state_dict_post_hook(partial(_hide_names, TENSOR_NAMES)) for layer in layers]
+        if self._made_dense:
+            self._hooks.append(model.register_state_dict_post_hook(partial(_hide_names, list(self._made_dense))))
+        if self.foreign.quantizes_activations:
+            self._loading.reasons |= dict.fromkeys(weights, _WEIGHTS_ALONE)
 
     def _read(self, model: PreTrainedModel, request: Request) -> tuple[Request, Mapping[str, QuantWeight]]:
         """Returns the packed weights by layer, after a request whose state dict has a native checkpoint's headers."""
@@ -71,6 +79,8 @@ class ImportingQuantizer(Quantizer):
         reading = Reading(model, self.foreign, tensors, request.key_mapping)
         dense = {key: tensor for key, tensor in index.items() if key not in reading.used}
         packed = native_index(reading.weights, reading.layouts)
+        self._made_dense = reading.dense
+        packed |= {name: tensor.to("meta") for name, tensor in reading.dense.items()}
         ignore_unexpected(model, _endings_of_used_tensors(reading))
         return conversions.with_joined_index(model, request, dense, packed), reading.weights
 
@@ -85,9 +95,9 @@ class ImportingQuantizer(Quantizer):
     def _record_schemes(self, model: PreTrainedModel, weights: Mapping[str, QuantWeight]) -> None:
         """Replaces the other library's settings in the model's config with ours, which list every scheme in use."""
         config = self.quantization_config
-        usual = Scheme(config.bits, config.group_size, config.symmetric)
-        if any(weight.codebook != UNIFORM for weight in weights.values()):
-            usual = Counter(map(_scheme_in_config, weights.values())).most_common(1)[0][0]
+        usual = Scheme(config.bits, config.group_size, config.symmetric, config.codebook)
+        if {usual.codebook, *(weight.codebook for weight in weights.values())} != {UNIFORM}:
+            usual = Counter(_scheme_in_config(weight, usual) for weight in weights.values()).most_common(1)[0][0]
             vars(config).update(asdict(usual))
         config.overrides = _overrides_for(weights, usual) or None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
@@ -98,6 +108,10 @@ class ImportingQuantizer(Quantizer):
     ) -> PreTrainedModel:
         while self._hooks:
             self._hooks.pop().remove()
+        while self._made_dense:
+            name, values = self._made_dense.popitem()
+            holder, _, leaf = name.rpartition(".")
+            model.get_submodule(holder).register_parameter(leaf, nn.Parameter(values))
         return super()._process_model_after_weight_loading(model, *args, **kwargs)
 
 
@@ -109,7 +123,7 @@ def _config_for(foreign: Foreign, passed: QuantConfig) -> QuantConfig:
             f"method={passed.method!r} was passed, but the checkpoint is already quantized, as {foreign.format}. "
             "Leave method out, or quantize the original model."
         )
-    saved = QuantConfig(method=IMPORTED, bits=foreign.bits, group_size=foreign.group_size, symmetric=foreign.symmetric)
+    saved = QuantConfig(method=IMPORTED, codebook=foreign.codebook, **foreign.roundings[0]._asdict())
     return merge_configs(saved, without_options(passed, "method", "skip"))
 
 
@@ -136,8 +150,10 @@ def _untie_if_half_packed(model: PreTrainedModel, packed_layers: Collection[str]
                 config.tie_word_embeddings = False
 
 
-def _scheme_in_config(weight: QuantWeight) -> Scheme:
-    """Returns a weight's scheme with the codebook's own group size, even where a row is shorter than that."""
+def _scheme_in_config(weight: QuantWeight, usual: Scheme) -> Scheme:
+    """Returns `usual` if the weight has it. Otherwise the group size is the codebook's own, even for a short row."""
+    if weight.scheme == usual.fitted(weight.in_features):
+        return usual
     return replace(weight.scheme, group_size=CODEBOOKS[weight.codebook].group_size or weight.group_size)
 
 
@@ -146,8 +162,7 @@ def _overrides_for(weights: Mapping[str, QuantWeight], usual: Scheme) -> dict[st
     numbers share one pattern, if they all have the same scheme."""
     alike: dict[str, dict[str, Scheme]] = defaultdict(dict)
     for name, weight in weights.items():
-        is_usual = weight.scheme == usual.fitted(weight.in_features)
-        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = usual if is_usual else _scheme_in_config(weight)
+        alike[re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)][name] = _scheme_in_config(weight, usual)
     overrides: dict[str, Scheme] = {}
     for pattern, schemes in alike.items():
         if len(set(schemes.values())) == 1:
@@ -165,10 +180,14 @@ def _endings_of_used_tensors(reading: Reading) -> set[str]:
     """
     endings = {".".join(key.split(".")[-2:]) for key in reading.used}
     stacks = {stack_name(name).rpartition(".")[2] for name in reading.layouts}
-    return endings | {leaf.replace("weight_", f"{stack}_") for stack in stacks for leaf in reading.importer.tensors}
+    leaves = [leaf for leaf in reading.importer.tensors if leaf.startswith("weight")]
+    renamed = {stack + leaf.removeprefix("weight") for stack in stacks for leaf in leaves}
+    return {*endings, *renamed, *reading.importer.ignored_tensors}
 
 
-def _hide_packed_tensors(layer: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object) -> None:
+def _hide_names(
+    names: Collection[str], module: nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: object
+) -> None:
     """Keeps the loader from filling our tensors. Some in the files have the same names, with another meaning."""
-    for name in TENSOR_NAMES:
+    for name in names:
         state_dict.pop(prefix + name, None)

@@ -1,6 +1,6 @@
 """Lets a `QuantConfig` apply to a checkpoint that is already quantized, whether by this package or another.
 
-transformers has no hook for that, so three of its functions are wrapped. Each wrapper takes the original function
+transformers has no hook for that, so four of its functions are wrapped. Each wrapper takes the original function
 first, and passes on any call that does not involve a `QuantConfig`.
 """
 
@@ -10,6 +10,7 @@ from contextlib import suppress
 from json import JSONDecodeError
 from typing import Any
 
+from transformers import PretrainedConfig
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -17,8 +18,9 @@ from ..compat import patches
 from ..compat.call import current_call, current_request, require_call
 from ..compat.loader import HAS_CONVERSIONS
 from ..config import QUANT_METHOD, QuantConfig, merge_configs
-from ..formats.foreign import FORMATS, understand
+from ..formats.foreign import CONFIG_KEYS, FORMATS, embedded_settings, is_importable, understand
 from ..formats.native import read_index
+from ..formats.settings import Settings
 from . import side_files
 from .checks import already_quantized
 from .importing import ImportingQuantizer
@@ -32,9 +34,37 @@ _FilesAndIndex = tuple[list[str] | None, dict[str, object] | None]
 
 
 def register() -> None:
+    patches.wrap("take_settings", _take_settings)
     patches.wrap("merge_configs", _merge_with_checkpoint)
     patches.wrap("choose_quantizer", _choose_quantizer)
     patches.wrap("find_weights", _find_weights)
+
+
+def _take_settings(
+    original: Callable[..., object],
+    config: PretrainedConfig,
+    quantization_config: _AnyConfig,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Takes another library's settings out of the model's config, before transformers can judge them."""
+    if quant_method_of(quantization_config) == QUANT_METHOD:
+        holders = [vars(config), vars(config.get_text_config(decoder=True))]
+        settings = next(filter(None, map(embedded_settings, holders)), None)
+        if settings and is_importable(settings):
+            quantization_config = _carrying(as_config(quantization_config), settings)
+            for holder in holders:
+                for key in ("quantization_config", *CONFIG_KEYS):
+                    holder.pop(key, None)
+    return original(config, quantization_config, *args, **kwargs)
+
+
+def _carrying(passed: QuantConfig, settings: Settings) -> QuantConfig:
+    """Returns a copy of the config that will bring another library's settings to `_choose_quantizer`."""
+    patches.require("choose_quantizer")
+    carrier = copy.copy(passed)
+    vars(carrier)[_EMBEDDED] = settings
+    return carrier
 
 
 def _merge_with_checkpoint(
@@ -53,9 +83,7 @@ def _merge_with_checkpoint(
     if saved is None or method not in FORMATS:
         raise already_quantized(method or "another library")
     patches.require("choose_quantizer")
-    merged = copy.copy(as_config(passed))
-    vars(merged)[_EMBEDDED] = saved if isinstance(saved, dict) else saved.to_dict()
-    return merged
+    return _carrying(as_config(passed), saved if isinstance(saved, dict) else saved.to_dict())
 
 
 def _choose_quantizer(

@@ -18,6 +18,10 @@ PEERS = {
     for folder in sorted(root.glob("*"))
     if folder.is_dir()
 }
+OTHER_FORMATS = {
+    config.parent.name: config.parent
+    for config in sorted(Path(__file__).parents[1].glob("saved/other-formats/*/config.json"))
+}
 # Sizes that every format takes.
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "attention_bias": False}
 
