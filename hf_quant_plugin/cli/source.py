@@ -19,12 +19,8 @@ from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..compat.loader import is_custom_code
 from ..config import QuantConfig
 from ..data.tokenizer import load_tokenizer
-<<<<<<< HEAD
 from ..integration import remote_code
-from ..integration.checks import check_limits
-=======
 from ..integration.limits import check_limits
->>>>>>> d32b032 (wip)
 from ..integration.plan import EVERYTHING
 from ..integration.registration import remove_notice
 from ..reports import card, record
@@ -138,13 +134,9 @@ class Source:
         """The config of the dense model."""
         if self.format == "onnx":
             raise ValueError(f"{self.name} is an ONNX export, for ONNX Runtime. Use the model that it was made from.")
-<<<<<<< HEAD
+        check_limits(read_config(self.folder))  # before the config's class builds a list for each layer
         with remote_code.repairing():
             config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
-=======
-        check_limits(stored_config(self.folder))  # before the config's class builds a list for each layer
-        config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
->>>>>>> d32b032 (wip)
         remove_notice(config)
         vars(config).pop("quantization_config", None)
         return config

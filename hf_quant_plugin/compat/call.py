@@ -57,6 +57,12 @@ def current_call() -> Mapping[str, Any] | None:
     return _find_call("load_arguments")
 
 
+def auto_class_options() -> Mapping[str, object]:
+    """The keyword arguments of the auto class's `from_pretrained` call in progress, if there is one."""
+    call = _find_call("auto_arguments") if patches.check("auto_arguments") else None
+    return (call or {}).get("kwargs_orig", {})
+
+
 def require_call() -> None:
     """Raises if the call's arguments cannot be read. This is for a load that would otherwise ignore one of them."""
     if current_call() is None:

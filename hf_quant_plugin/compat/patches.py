@@ -108,6 +108,25 @@ PATCHES = {
         "`pipeline` passes the model's arguments to the tokenizer too, which would try to save them.",
         "a pipeline that was given a QuantConfig cannot be saved",
     ),
+    "gguf_model": Patch(
+        f"{_MODEL}.from_pretrained",
+        Scope.PROCESS,
+        "It refuses `gguf_file` beside a `QuantConfig`, so such a call is turned into one with a state dict.",
+        "a GGUF file cannot be opened packed",
+    ),
+    "gguf_config": Patch(
+        "transformers:PretrainedConfig.get_config_dict",
+        Scope.PROCESS,
+        "For that call, checks the GGUF file, and reads the settings that transformers would leave out.",
+        "an auto class opens a GGUF file with the config that transformers makes, which has no rotary scaling",
+    ),
+    "auto_arguments": Patch(
+        "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
+        Scope.READ,
+        "It hides `quantization_config` while it reads a GGUF file's config, so that is read from its stack frame.",
+        "an auto class opens a GGUF file with the config that transformers makes, which has no rotary scaling",
+        names=("kwargs_orig",),
+    ),
     "defer_sharding": Patch(
         f"{_MODEL}.maybe_distribute_model",
         Scope.PROCESS,

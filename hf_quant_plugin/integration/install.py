@@ -3,11 +3,7 @@
 from functools import cache
 
 from ..compat import experts
-<<<<<<< HEAD
-from . import atomic_save, distributed, peft, registration, remote_code, routing
-=======
-from . import atomic_save, beside_model, distributed, peft, registration, routing
->>>>>>> d32b032 (wip)
+from . import atomic_save, beside_model, distributed, gguf, peft, registration, remote_code, routing
 from .quantizer import Quantizer
 
 
@@ -17,6 +13,7 @@ def install() -> None:
     registration.register(Quantizer)
     routing.register()
     beside_model.register()
+    gguf.register()
     distributed.register()
     experts.register()
     atomic_save.register()
