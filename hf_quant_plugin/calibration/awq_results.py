@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ..log import warn_once
 from ..nn.convert import matrix_shape
-from ..tensor.weight import Scheme, all_finite
+from ..tensor.scheme import Scheme
+from ..tensor.weight import all_finite
 from .work_dir import digest
 
 _VERSION = 2  # version 1 has no checksum, and does not say what was searched

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..structure.blocks import watching_inputs
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from . import ranks
 from .memo import Memo
 from .replay import Replay, Step, Stream

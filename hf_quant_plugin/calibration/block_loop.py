@@ -9,7 +9,7 @@ from ..data.samples import Inputs
 from ..methods.rewrite import uniform_factor
 from ..nn.layer import QuantLayer
 from ..structure.blocks import candidate_blocks
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from . import ranks
 from .block_context import BlockContext
 from .drivers import Driver

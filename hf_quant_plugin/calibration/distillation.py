@@ -14,7 +14,7 @@ from ..kernels.resident import ResidentWeight
 from ..methods.grid import storable_scale
 from ..nn.layer import QuantLayer, multiplying_with
 from ..structure.finite import not_finite_error
-from ..tensor.weight import per_input, sum_groups
+from ..tensor.groups import per_input, sum_groups
 from . import ranks
 from .stand_in import predict
 from .store import Store, Stored

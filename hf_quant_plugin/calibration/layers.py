@@ -9,7 +9,8 @@ from ..kernels import ops
 from ..nn.convert import is_transposed, quantize_layer
 from ..structure.roles import weight_of
 from ..structure.stacks import StackLayout
-from ..tensor.weight import QuantWeight, Scheme
+from ..tensor.scheme import Scheme
+from ..tensor.weight import QuantWeight
 from .experts import expert_names
 
 # The names of the layers that share one weight. A stack of experts is a group of one: its parameter's name.

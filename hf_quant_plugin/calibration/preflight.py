@@ -10,7 +10,7 @@ from ..config import QuantConfig
 from ..data.samples import Inputs, read_samples
 from ..structure.roles import context_length
 from ..structure.stacks import StackLayout
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from . import experts
 from .drivers import Driver, make_driver
 from .layers import LayerPlan, Names

@@ -9,7 +9,7 @@ from ..log import warn_once
 from ..methods import Method
 from ..nn.layer import QuantLayer
 from ..structure.roles import vocabulary_layers
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from .layers import LayerPlan, Names, install, weight_matrix
 from .workspace import Workspace
 

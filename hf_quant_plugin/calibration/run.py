@@ -13,7 +13,7 @@ from ..methods.rewrite import rescale_weight
 from ..nn.experts import restore_stacks
 from ..nn.layer import QuantLayer
 from ..structure.stacks import StackLayout
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from . import experts, ranks
 from .block_loop import calibrate_blocks
 from .layers import Names

@@ -20,7 +20,9 @@ from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
 from ..structure.finite import not_finite_error
 from ..structure.roles import vocabulary_layers
-from ..tensor.weight import Scheme, blank_weight, sum_groups
+from ..tensor.groups import sum_groups
+from ..tensor.scheme import Scheme
+from ..tensor.weight import blank_weight
 from .experts import SplitExperts
 from .layers import LayerPlan, weight_matrix
 from .stand_in import predict

@@ -16,7 +16,7 @@ from ..nn.convert import can_pack, matrix_shape
 from ..structure.finite import has_finite_output, not_finite_error
 from ..structure.nested import leaves, map_leaves
 from ..structure.vocabulary import vocabulary_size
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from .layers import install, weight_matrix
 from .placement import for_compute
 

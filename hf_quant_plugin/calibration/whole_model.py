@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from ..config import QuantConfig
 from ..data.samples import Inputs, into_batches
 from ..methods import METHODS
-from ..tensor.weight import Scheme
+from ..tensor.scheme import Scheme
 from . import ranks
 from .preflight import Preflight
 from .sensitivity import choose_bits

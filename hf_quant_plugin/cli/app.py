@@ -115,8 +115,9 @@ def quantize(
 ) -> Output:
     """Quantize a model, check it, write its card, and upload it.
 
-    MODEL is a folder or a name on the Hub, and OUT is the folder to make. With several models or widths, each
-    result gets a folder in OUT, such as OUT/gpt2-4bit, and a branch of that name. Finished ones are skipped.
+    MODEL is a folder, a name on the Hub or a GGUF file, and OUT is the folder to make. With several models or
+    widths, each result gets a folder in OUT, such as OUT/gpt2-4bit, and a branch of that name. Finished ones are
+    skipped.
     """
     _initialize_package()
     from . import batch
@@ -131,7 +132,7 @@ def quantize(
 def inspect(path: str, picture: PlotFlags) -> Output:
     """Show a checkpoint's format, and each layer's bits and size.
 
-    PATH is a folder, or the name of a model that has been downloaded. No weight is loaded.
+    PATH is a folder, a GGUF file, or the name of a model that has been downloaded. No weight is loaded.
     """
     from . import inspection
 

@@ -17,11 +17,11 @@ from . import data
 from .console import Output
 from .export_job import ExportJob
 from .flags import LoadFlags, OutputFlags
+from .gguf_source import open_source
 from .hub import MAIN, Repository
 from .job import Job
 from .quantize_job import QuantizeJob
 from .runner import run_tasks
-from .source import Source
 from .staging import Stage
 from .task import Task
 
@@ -60,10 +60,10 @@ def quantize(
         data_options["calibration"] = data.calibration(options["calibration"], config.calibration_samples)
         options["calibration"] = data_options["calibration"].value
     text = data.text(eval_text) if eval_text else None
-    open_source = cache(partial(Source, flags=loading))
+    open_once = cache(partial(open_source, flags=loading))
 
     def make_job(model: str, own_options: Mapping[str, object], stage: Stage) -> Job:
-        source, job_options = open_source(model), {**options, **own_options}
+        source, job_options = open_once(model), {**options, **own_options}
         return QuantizeJob(source, stage, format, output.base_model, job_options, data_options, text, eval_windows)
 
     tasks = []
@@ -84,7 +84,11 @@ def quantize(
 def export(model: str, out: Path, format: str, loading: LoadFlags, output: OutputFlags) -> Output:
     """Converts one quantized model."""
     _check_output_flags(output)
-    task = Task(model, out, MAIN, lambda stage: ExportJob(Source(model, loading), stage, format, output.base_model))
+
+    def make_job(stage: Stage) -> Job:
+        return ExportJob(open_source(model, loading), stage, format, output.base_model)
+
+    task = Task(model, out, MAIN, make_job)
     return run_tasks([task], [], _connect(output), output.overwrite, dry_run=False)
 
 
@@ -131,7 +135,7 @@ def _name_result(model: str, config: QuantConfig, bits: int | None) -> str:
     ending = f"{bits_or_target:g}bit"
     if config.codebook != UNIFORM:
         ending = config.codebook if bits_or_target == config.bits else f"{config.codebook}-{ending}"
-    return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name}-{ending}").lstrip(".-")
+    return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name.removesuffix('.gguf')}-{ending}").lstrip(".-")
 
 
 def _check_folders_differ(tasks: Sequence[Task]) -> None:

@@ -17,9 +17,15 @@ DENSE = "dense"  # stands in for the name of a format
 def read_config(folder: Path) -> Settings:
     """Reads config.json, which must be there."""
     if (found := read_settings(folder / "config.json")) is None:
-        hint = " It holds an adapter: merge that into its model." if (folder / "adapter_config.json").exists() else ""
-        raise FileNotFoundError(f"{folder} has no config.json, so it is not a transformers model.{hint}")
+        raise FileNotFoundError(f"{folder} has no config.json, so it is not a transformers model.{_advise(folder)}")
     return found
+
+
+def _advise(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return " It holds an adapter: merge that into its model."
+    example = min(folder.glob("*.gguf"), default="owner/repository/file.gguf")
+    return f" For a GGUF model, name the file, as in {example}."
 
 
 def _quantization_config(folder: Path) -> Settings:
@@ -81,14 +87,14 @@ def read(folder: Path, format: str) -> Report:
     """Lists a checkpoint's matrices. The report's `bytes` counts the files, and each layer's its stored tensors."""
     if format != DENSE and (container := FORMATS[format].container):
         layers = [LayerReport(*matrix) for matrix in container.list_matrices(folder)]
-        return Report(_in_natural_order(layers), format, _total_size(container.find_files(folder)))
+        return Report(in_natural_order(layers), format, _total_size(container.find_files(folder)))
     files = weight_files(folder)
     if not files:
         raise FileNotFoundError(f"{folder} holds no weights. Is it fully downloaded?")
     layout = None if format == DENSE else FORMATS[format].layout
     layers = list_layers(files, layout, _foreign_config(folder, format))
     method = _quantization_config(folder).get("method") if format == NATIVE else format
-    return Report(_in_natural_order(layers), method, _total_size(files))
+    return Report(in_natural_order(layers), method, _total_size(files))
 
 
 def _total_size(files: Iterable[Path]) -> int:
@@ -100,6 +106,6 @@ def _sortable(part: str) -> str:
     return part.zfill(8) if part.isdigit() else part
 
 
-def _in_natural_order(layers: Iterable[LayerReport]) -> tuple[LayerReport, ...]:
+def in_natural_order(layers: Iterable[LayerReport]) -> tuple[LayerReport, ...]:
     """Sorts layers by name, with block 2 before block 10."""
     return tuple(sorted(layers, key=lambda layer: ".".join(map(_sortable, layer.name.split(".")))))

@@ -20,9 +20,9 @@ _PROCESSOR = (
     "[0-9]_*/config.json",
     "[0-9]_*/model.safetensors",
 )
-_LICENCE = ("LICEN[SC]E*", "NOTICE*", "Notice*", "USE_POLICY*")
+LICENCE = ("LICEN[SC]E*", "NOTICE*", "Notice*", "USE_POLICY*")
 _CODE = ("*.py",)
-PATTERNS = (*TOKENIZER, *_PROCESSOR, *_LICENCE, *_CODE)
+PATTERNS = (*TOKENIZER, *_PROCESSOR, *LICENCE, *_CODE)
 
 
 def find_files(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
@@ -48,7 +48,7 @@ def has_code(folder: Path) -> bool:
 def find_companions(model: Path, tokenizer: Path) -> dict[str, Path]:
     """Returns the files to copy from the model's folder and the tokenizer's, by their paths in the result."""
     found = {}
-    for folder, patterns in ((model, (*_PROCESSOR, *_LICENCE)), (tokenizer, TOKENIZER)):
+    for folder, patterns in ((model, (*_PROCESSOR, *LICENCE)), (tokenizer, TOKENIZER)):
         found |= find_files(folder, (*patterns, *_CODE) if has_code(folder) else patterns)
     return found
 

@@ -14,6 +14,7 @@ from ..reports.reporting import report
 from . import data, plots
 from .console import Output, say
 from .flags import LoadFlags, PlotFlags
+from .gguf_source import open_source
 from .plots import ComparedModel
 from .source import Source
 
@@ -39,9 +40,9 @@ def compare(
 ) -> Output:
     plots.check_flags(picture)
     sample = data.text(text)
-    sources = [Source(name, loading) for name in models]
+    sources = [open_source(name, loading) for name in models]
     reference_name, commit = (reference, None) if reference else _find_original(sources)
-    original = Source(reference_name, replace(loading, revision=commit))
+    original = open_source(reference_name, replace(loading, revision=commit))
     for source in (original, *sources):
         source.require_language_model("eval")
     ids = token_ids(sample.value, original.load_tokenizer(), original.skeleton)

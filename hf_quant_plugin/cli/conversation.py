@@ -9,11 +9,12 @@ from transformers import DynamicCache, TextStreamer
 
 from .console import say
 from .flags import LoadFlags
+from .gguf_source import open_source
 from .source import Source
 
 
 def chat(model: str, system: str | None, max_new_tokens: int, temperature: float | None, loading: LoadFlags) -> None:
-    source = Source(model, loading)
+    source = open_source(model, loading)
     source.require_language_model("chat")
     conversation = _Conversation(source, system, max_new_tokens, temperature)
     if not conversation.tokenizer.chat_template:

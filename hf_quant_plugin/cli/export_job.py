@@ -7,7 +7,6 @@ from transformers import PreTrainedModel
 from ..exports import exporting
 from ..reports import card
 from ..reports.record import read_record
-from . import checkpoint
 from .job import Job, Provenance
 
 
@@ -23,7 +22,7 @@ class ExportJob(Job):
             exporting.check_architecture(self.format, self.source.skeleton)
 
     def estimate_bytes(self) -> int:
-        return sum(path.stat().st_size for path in checkpoint.weight_files(self.source.folder) if path.exists())
+        return self.source.measure_weights() or 0
 
     def _load_quantized(self) -> PreTrainedModel:
         return self.source.load()
@@ -32,7 +31,7 @@ class ExportJob(Job):
         """An export loses nothing, so what was measured before it still holds."""
         source = self.source
         earlier = read_record(source.folder)
-        settings = earlier.settings if earlier else checkpoint.read_options(source.folder, source.format)
+        settings = earlier.settings if earlier else source.read_options()
         recorded_base = earlier.base_model if earlier else None
         return Provenance(
             base_model=self.base_model or recorded_base or card.read_base_model(source.card_path),

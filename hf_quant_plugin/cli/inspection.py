@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
+from ..formats.gguf.header import read_header
 from ..reports.formatting import format_megabytes
-from ..reports.record import read_record
-from . import checkpoint, plots
+from ..reports.layer_table import Report
+from ..reports.record import Measurement, read_record
+from . import checkpoint, gguf_file, plots
 from .console import Output
 from .flags import PlotFlags
 
@@ -25,17 +28,40 @@ def _pausing_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
+class _Description(NamedTuple):
+    name: str  # for the title of a picture
+    architecture: str | None
+    format: str
+    settings: dict[str, object]
+    stored: Report
+    measured: Measurement | None = None
+
+
+def _describe_folder(path: str) -> _Description:
+    folder = _find_folder(path)
+    format = checkpoint.stored_format(folder)
+    config, record = checkpoint.read_config(folder), read_record(folder)
+    return _Description(
+        name=folder.resolve().name if Path(path).is_dir() else path,
+        architecture=(config.get("architectures") or [config.get("model_type")])[0],
+        format=format,
+        stored=checkpoint.read(folder, format),
+        settings=checkpoint.read_options(folder, format),
+        measured=record.evaluation if record else None,
+    )
+
+
+def _describe_gguf(path: str) -> _Description:
+    header = read_header(gguf_file.find_downloaded(path))
+    settings = gguf_file.read_options(header)
+    return _Description(Path(path).name, header.architecture, gguf_file.FORMAT, settings, gguf_file.read(header))
+
+
 @_pausing_garbage_collection()
 def inspect(path: str, picture: PlotFlags) -> Output:
     plots.check_flags(picture)
-    folder = _find_folder(path)
-    format = checkpoint.stored_format(folder)
-    stored = checkpoint.read(folder, format)
-    settings = checkpoint.read_options(folder, format)
-    config = checkpoint.read_config(folder)
-    architecture = (config.get("architectures") or [config.get("model_type")])[0]
-    record = read_record(folder)
-    measured = record.evaluation if record else None
+    describe = _describe_gguf if gguf_file.is_named(path) else _describe_folder
+    name, architecture, format, settings, stored, measured = describe(path)
 
     lines = [f"{architecture}, {format}" + "".join(f", {key}={value}" for key, value in settings.items())]
     if stored.layers:
@@ -46,7 +72,7 @@ def inspect(path: str, picture: PlotFlags) -> Output:
     if measured:
         lines.append(str(measured))
     if picture.plot:
-        plots.draw_bits_by_layer(stored, folder.resolve().name if Path(path).is_dir() else path, picture.plot)
+        plots.draw_bits_by_layer(stored, name, picture.plot)
     data = {
         "architecture": architecture,
         "format": format,

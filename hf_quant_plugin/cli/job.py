@@ -87,7 +87,7 @@ class Job(ABC):
 
     def hash_companions(self) -> dict[str, str]:
         """Returns the SHA-256 of each file that is copied to the result, by its path there."""
-        companions = find_companions(self.source.folder, self._tokenizer_source.folder)
+        companions = find_companions(self.source.folder, self._tokenizer_source.tokenizer_folder)
         return {name: hash_file(path) for name, path in companions.items()}
 
     def list_source_paths(self) -> list[Path]:
@@ -137,4 +137,4 @@ class Job(ABC):
             model.save_pretrained(folder)
         else:
             exporting.export(model, folder, format=self.format)
-        copy_companions(self.source.folder, self._tokenizer_source.folder, into=folder)
+        copy_companions(self.source.folder, self._tokenizer_source.tokenizer_folder, into=folder)

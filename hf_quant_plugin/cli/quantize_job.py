@@ -18,11 +18,13 @@ from ..formats.interface import Exporter
 from ..methods import METHODS
 from ..reports import card
 from ..reports.evaluation import token_ids
-from ..tensor.weight import Scheme, blank_weight
+from ..tensor.scheme import Scheme
+from ..tensor.weight import blank_weight
 from . import checkpoint, data, estimate
 from .comparison import measure
 from .console import say
 from .data import Data
+from .gguf_source import open_source
 from .job import Job, Provenance
 from .source import Source
 
@@ -58,7 +60,7 @@ class QuantizeJob(Job):
     @cached_property
     def _tokenizer_source(self) -> Source:
         name = self.options.get("tokenizer")
-        return Source(name, replace(self.source.flags, revision=None)) if name else self.source
+        return open_source(name, replace(self.source.flags, revision=None)) if name else self.source
 
     @cached_property
     def _eval_text(self) -> EvalText | None:
@@ -165,7 +167,7 @@ class QuantizeJob(Job):
             say("Measuring it against the original")
             measured = measure(model, source.load(), text.ids, text.label, self.windows, _WINDOW_LENGTH)
         return Provenance(
-            base_model=self.base_model or (source.name if source.commit else None),
+            base_model=self.base_model or source.repository,
             base_revision=None if self.base_model else source.commit,
             original_bytes=self.measure_original(),
             settings=self._describe_settings(),

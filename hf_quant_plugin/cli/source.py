@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +27,7 @@ from ..integration.registration import remove_notice
 from ..reports import card, record
 from ..structure.roles import context_length
 from . import companions
-from .checkpoint import read_config, stored_format, weight_files
+from .checkpoint import read_config, read_options, stored_format, weight_files
 from .data import digest
 from .flags import LoadFlags
 
@@ -47,32 +48,24 @@ class Source:
     def __init__(self, name: str, flags: LoadFlags) -> None:
         self.flags = flags
         self.commit: str | None = None  # None for a folder
+        self.repository: str | None = None  # the same
         if (path := Path(name).expanduser()).is_dir():
             self.name, self.folder = str(path), path
         else:
             self.name, self.folder = name, self._fetch(name)
-            self.commit = self.folder.name
-        self._hub_options = {"revision": self.commit, "trust_remote_code": flags.trust_remote_code}
+            self.commit, self.repository = self.folder.name, name
 
     def _fetch(self, name: str) -> Path:
         """Downloads all but the weights, and returns their folder in the cache."""
         patterns = [*_SETTINGS, *companions.PATTERNS]
         if Path(name).exists():
             raise NotADirectoryError(f"{name} is a file. Name the folder that holds it and its config.json.")
-        try:
+        with explaining_hub_errors(name, self.flags.revision):
             return Path(snapshot_download(name, revision=self.flags.revision, allow_patterns=patterns))
-        except HFValidationError as error:
-            raise FileNotFoundError(f"There is no folder {name}.") from error
-        except GatedRepoError as error:
-            raise PermissionError(f"{name} is gated. Accept its terms on the Hub, and run `hf auth login`.") from error
-        except RevisionNotFoundError as error:
-            raise FileNotFoundError(f"{name} has no branch, tag or commit {self.flags.revision!r}.") from error
-        except RepositoryNotFoundError as error:
-            raise FileNotFoundError(
-                f"{name} is neither a folder nor a model on the Hub. If it is private, run `hf auth login`."
-            ) from error
-        except OSError as error:
-            raise OSError(f"{name} is not a folder, and could not be fetched from the Hub. {error}") from error
+
+    @property
+    def _hub_options(self) -> dict[str, object]:
+        return {"revision": self.commit, "trust_remote_code": self.flags.trust_remote_code}
 
     @property
     def label(self) -> str:
@@ -82,6 +75,11 @@ class Source:
     @property
     def card_path(self) -> Path:
         return self.folder / card.NAME
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """Where the files of its tokenizer are."""
+        return self.folder
 
     @property
     def version(self) -> str:
@@ -129,6 +127,14 @@ class Source:
     def format(self) -> str:
         return stored_format(self.folder)
 
+    def read_options(self) -> dict[str, object]:
+        """Returns how it was quantized, as far as it says."""
+        return read_options(self.folder, self.format)
+
+    @property
+    def _config_source(self) -> str:
+        return self.name
+
     @cached_property
     def config(self) -> PretrainedConfig:
         """The config of the dense model."""
@@ -136,7 +142,7 @@ class Source:
             raise ValueError(f"{self.name} is an ONNX export, for ONNX Runtime. Use the model that it was made from.")
         check_limits(read_config(self.folder))  # before the config's class builds a list for each layer
         with remote_code.repairing():
-            config = transformers.AutoConfig.from_pretrained(self.name, **self._hub_options)
+            config = transformers.AutoConfig.from_pretrained(self._config_source, **self._hub_options)
         remove_notice(config)
         vars(config).pop("quantization_config", None)
         return config
@@ -164,11 +170,15 @@ class Source:
     def skeleton(self) -> PreTrainedModel:
         """The dense model on the meta device, where it takes no memory."""
         options = {} if self.flags.dtype == "auto" else {"dtype": getattr(torch, self.flags.dtype)}
-        with remote_code.building_empty() if self._find_remote_auto_class("") else torch.device("meta"):
+        config = deepcopy(self.config)
+        if self._find_remote_auto_class(""):
+            with remote_code.building_empty():
+                options |= {"trust_remote_code": True, "code_revision": self._code_revision}
+                return self.model_class.from_config(config, **options)
+        with torch.device("meta"):
             if self._is_auto_class:
-                options |= {"trust_remote_code": self.flags.trust_remote_code, "code_revision": self._code_revision}
-                return self.model_class.from_config(deepcopy(self.config), **options)
-            return self.model_class._from_config(deepcopy(self.config), **options)
+                return self.model_class.from_config(config, trust_remote_code=self.flags.trust_remote_code, **options)
+            return self.model_class._from_config(config, **options)
 
     @property
     def _has_code_elsewhere(self) -> bool:
@@ -197,24 +207,51 @@ class Source:
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         return load_tokenizer(None, SimpleNamespace(name_or_path=self.name), **self._hub_options)
 
+    @property
+    def _needs_our_loader(self) -> bool:
+        """Whether transformers alone may fail to load the dense model, or get its weights wrong."""
+        return is_custom_code(self.skeleton)
+
     def load(self, config: QuantConfig | None = None) -> PreTrainedModel:
         """Loads the model as it is stored, or quantizes it with `config`."""
         options: dict[str, object] = {**self._hub_options, "dtype": self.flags.dtype}
-        if config is None and self.format == "dense" and is_custom_code(self.skeleton):
-            config = QuantConfig(skip=EVERYTHING, fuse=False)  # transformers alone may fail, or overwrite its weights
+        if config is None and self.format == "dense" and self._needs_our_loader:
+            config = QuantConfig(skip=EVERYTHING, fuse=False)
         if config is not None or self.format != "dense":
             options["quantization_config"] = config or QuantConfig(**self.flags.run_time_options)
         if not self._is_auto_class:
             del options["trust_remote_code"]
         device_map = self.flags.device_map or ("auto" if torch.cuda.is_available() else None)
         try:
-            return self.model_class.from_pretrained(self.name, device_map=device_map, weights_only=True, **options)
+            return self._from_pretrained(device_map=device_map, weights_only=True, **options)
         except (UnpicklingError, OSError) as error:
             if not _is_unpickling_error(error):
                 raise
             raise ValueError(
                 f"{self.name} has a .bin file that is damaged, or holds more than tensors. It was not run or loaded."
             ) from error
+
+    def _from_pretrained(self, **options: object) -> PreTrainedModel:
+        return self.model_class.from_pretrained(self.name, **options)
+
+
+@contextmanager
+def explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    """Surrounds a download from the repository `name`."""
+    try:
+        yield
+    except HFValidationError as error:
+        raise FileNotFoundError(f"There is no folder {name}.") from error
+    except GatedRepoError as error:
+        raise PermissionError(f"{name} is gated. Accept its terms on the Hub, and run `hf auth login`.") from error
+    except RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no branch, tag or commit {revision!r}.") from error
+    except RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model on the Hub. If it is private, run `hf auth login`."
+        ) from error
+    except OSError as error:
+        raise OSError(f"{name} is not a folder, and could not be fetched from the Hub. {error}") from error
 
 
 def _measure_header(path: Path) -> int:

@@ -12,7 +12,7 @@ from ..reports.formatting import align_columns
 from ..reports.reporting import report
 from .console import Output, say
 from .flags import LoadFlags
-from .source import Source
+from .gguf_source import open_source
 
 _DECODE_PROMPT_TOKENS = 4
 
@@ -43,7 +43,7 @@ class _Stopwatch:
 
 
 def bench(models: Sequence[str], prompt_tokens: int, new_tokens: int, repeats: int, loading: LoadFlags) -> Output:
-    sources = [Source(name, loading) for name in models]
+    sources = [open_source(name, loading) for name in models]
     for source in sources:
         source.require_language_model("bench")
         if max(prompt_tokens, _DECODE_PROMPT_TOKENS + new_tokens) >= source.context_length:

@@ -57,12 +57,6 @@ def current_call() -> Mapping[str, Any] | None:
     return _find_call("load_arguments")
 
 
-def auto_class_options() -> Mapping[str, object]:
-    """The keyword arguments of the auto class's `from_pretrained` call in progress, if there is one."""
-    call = _find_call("auto_arguments") if patches.check("auto_arguments") else None
-    return (call or {}).get("kwargs_orig", {})
-
-
 def require_call() -> None:
     """Raises if the call's arguments cannot be read. This is for a load that would otherwise ignore one of them."""
     if current_call() is None:
@@ -89,11 +83,16 @@ def current_request(files: Sequence[str] | None = None) -> Request:
     )
 
 
+def auto_class_options() -> Mapping[str, object]:
+    """The keyword arguments of the auto class's `from_pretrained` call in progress, if there is one."""
+    return (_find_call("auto_arguments") or {}).get("kwargs_orig", {})
+
+
 def passed_quantization_configs() -> list[object]:
     """The `quantization_config` that a model's `from_pretrained` call in progress was given, and that of an auto
     class's. Both hide it from the config while they build that."""
     of_model = current_call() or {}
-    of_auto_class = (_find_call("auto_arguments") or {}).get("kwargs_orig", {})
+    of_auto_class = auto_class_options()
     return [of_model.get("quantization_config"), of_auto_class.get("quantization_config")]
 
 

@@ -120,13 +120,6 @@ PATCHES = {
         "For that call, checks the GGUF file, and reads the settings that transformers would leave out.",
         "an auto class opens a GGUF file with the config that transformers makes, which has no rotary scaling",
     ),
-    "auto_arguments": Patch(
-        "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
-        Scope.READ,
-        "It hides `quantization_config` while it reads a GGUF file's config, so that is read from its stack frame.",
-        "an auto class opens a GGUF file with the config that transformers makes, which has no rotary scaling",
-        names=("kwargs_orig",),
-    ),
     "defer_sharding": Patch(
         f"{_MODEL}.maybe_distribute_model",
         Scope.PROCESS,
@@ -157,8 +150,8 @@ PATCHES = {
     "auto_arguments": Patch(
         "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
         Scope.READ,
-        "Its stack frame shows whether a config that is past the limits belongs to a load with a `QuantConfig`.",
-        "a dense model's config with absurd sizes may hang",
+        "It hides `quantization_config` while it reads the config, so that is read from its stack frame.",
+        "a dense config with absurd sizes may hang, and a GGUF file's config may lack its rotary scaling",
         names=("kwargs_orig",),
     ),
     "save_folder": Patch(

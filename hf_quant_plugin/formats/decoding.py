@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..tensor.codebooks.uniform import symmetric_zero_point, zero_point_unit
-from ..tensor.weight import QuantWeight, Scheme, all_finite
+from ..tensor.scheme import Scheme
+from ..tensor.weight import QuantWeight, all_finite
 from .headers import MAX_SETTING_BYTES, Header, Sizes, StoredLayer, join_key
 from .interface import Layout
 from .rows import pack_in_slabs, slabs

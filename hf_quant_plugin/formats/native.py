@@ -12,9 +12,9 @@ from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 from ..structure.stacks import StackLayout
 from ..tensor.codebooks import CODEBOOKS
 from ..tensor.descriptor import Descriptor, is_descriptor, not_a_descriptor, parse_descriptor
-from ..tensor.scheme import UNIFORM
+from ..tensor.scheme import UNIFORM, Scheme
 from ..tensor.validation import check_shapes
-from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme, blank_weight
+from ..tensor.weight import TENSOR_NAMES, QuantWeight, blank_weight
 
 
 def read_index(files: Sequence[str]) -> dict[str, Tensor]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..tensor.groups import row_slabs
 from ..tensor.packing import pack, packed_words
-from ..tensor.weight import QuantWeight, row_slabs
+from ..tensor.weight import QuantWeight
 
 _SLAB_ELEMENTS = 1 << 22
 

@@ -26,8 +26,8 @@ from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe
 from ..structure.stacks import StackLayout, stack_name
 from ..tensor.codebooks import CODEBOOKS
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import TENSOR_NAMES, QuantWeight, Scheme
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import TENSOR_NAMES, QuantWeight
 from . import conversions
 from .loading import PackedLoading
 from .quantizer import Quantizer

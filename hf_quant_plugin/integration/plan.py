@@ -16,7 +16,8 @@ from ..methods import method_traits
 from ..nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from ..structure.roles import in_task_head, is_router, vocabulary_layers
 from ..structure.stacks import StackLayout, find_stacks
-from ..tensor.weight import QuantWeight, Scheme, blank_weight
+from ..tensor.scheme import Scheme
+from ..tensor.weight import QuantWeight, blank_weight
 
 # Below one tile of rows, scales and padding cost more than packing saves.
 _NARROWEST = 8

@@ -91,11 +91,11 @@ class Quantizer(HfQuantizer):
     def param_element_size(
         self, model: nn.Module, param_name: str, param: Tensor, *args: object, **kwargs: object
     ) -> float:
-        """The bytes that one value will take, for `device_map="auto"`."""
+        """About the bytes that one value will take, for `device_map="auto"`."""
         if self._streaming is None or param_name not in self._streaming.pending:
             return param.element_size()
         scheme = self._streaming.pending[param_name]
-        return scheme.bits / 8 + 3 / scheme.group_size  # a group has a scale of two bytes, and a zero point of one
+        return scheme.bits / 8 + 3 / scheme.group_size  # a uniform group has a 2-byte scale and a 1-byte zero point
 
     def get_quantize_ops(self, *args: object, **kwargs: object) -> loader.QuantizeOp | None:
         if self._streaming is None:

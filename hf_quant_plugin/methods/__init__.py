@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..tensor.weight import QuantWeight, Scheme
+    from ..tensor.scheme import Scheme
+    from ..tensor.weight import QuantWeight
 
 
 # The codebooks with a table of levels that levels.py can fit scales for. Others only come from imports.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..tensor.weight import Scheme, in_groups
+from ..tensor.groups import in_groups
+from ..tensor.scheme import Scheme
 from .grid import nearest_codes
 from .rtn import full_range
 

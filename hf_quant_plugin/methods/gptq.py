@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import Scheme, row_slabs
+from ..tensor.groups import row_slabs
+from ..tensor.scheme import UNIFORM, Scheme
 from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
 from .levels import Importance, LevelRounding, fit_scales, formula_of, ladder_of
 from .search import search_range

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..tensor.codebooks import require_codebook
 from ..tensor.codebooks.uniform import zero_point_unit
+from ..tensor.groups import row_slabs
 from ..tensor.packing import pack, packed_words
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import QuantWeight, Scheme, row_slabs
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import QuantWeight
 
 # On a CPU the temporaries of one slab stay in cache. Other devices want few, large launches.
 _CPU_SLAB, _DEVICE_SLAB = 1 << 19, 1 << 24

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..tensor.weight import QuantWeight, Scheme
+from ..tensor.scheme import Scheme
+from ..tensor.weight import QuantWeight
 from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero
 from .rtn import full_range
 

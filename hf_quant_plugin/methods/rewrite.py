@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..tensor.groups import in_groups, sum_groups
 from ..tensor.packing import pack
 from ..tensor.scheme import UNIFORM
-from ..tensor.weight import QuantWeight, all_finite, in_groups, sum_groups
+from ..tensor.weight import QuantWeight, all_finite
 from .grid import Grid, fit_grid, reciprocal, round_to_grid
 from .rewrite_levels import requantize_levels, rescale_levels
 from .search import search_range

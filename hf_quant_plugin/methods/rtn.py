@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..tensor.codebooks.uniform import symmetric_zero_point
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import QuantWeight, Scheme
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import QuantWeight
 from .grid import Grid, fit_grid, reciprocal, round_to_grid, storable_zero
 from .levels import round_to_levels
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import QuantWeight, Scheme
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import QuantWeight
 from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero, unrounded_codes
 from .levels import round_to_levels
 from .rtn import full_range

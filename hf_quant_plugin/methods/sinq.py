@@ -7,8 +7,8 @@ spends precision where it matters.
 import torch
 from torch import Tensor
 
-from ..tensor.scheme import UNIFORM
-from ..tensor.weight import QuantWeight, Scheme
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import QuantWeight
 from .grid import Grid, fit_grid, float_slabs, reciprocal, round_to_grid
 from .levels import round_to_levels
 from .search import outlier_importance, search_range

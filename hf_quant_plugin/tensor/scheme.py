@@ -21,11 +21,3 @@ class Scheme:
     @property
     def max_code(self) -> int:
         return (1 << self.bits) - 1
-
-    @property
-    def middle(self) -> float:
-        return 0.5 if self.bits == 1 else float(1 << (self.bits - 1))
-
-    @property
-    def zero_point_unit(self) -> float:
-        return 2.0 ** (self.bits - 8)

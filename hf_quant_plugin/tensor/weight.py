@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .codebooks import CODEBOOKS, require_codebook, uniform
 from .codebooks.interface import FLOATS, TensorSpec
-from .groups import in_groups, per_input, row_slabs, sum_groups  # noqa: F401
+from .groups import per_input
 from .packing import pack, packed_words, unpack
 from .scheme import UNIFORM, Scheme
 

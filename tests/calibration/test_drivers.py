@@ -15,7 +15,7 @@ from hf_quant_plugin.calibration.layers import install, weight_matrix
 from hf_quant_plugin.calibration.preflight import check_calibration
 from hf_quant_plugin.methods import METHODS, Method
 from hf_quant_plugin.structure.stacks import find_stacks
-from hf_quant_plugin.tensor.weight import Scheme
+from hf_quant_plugin.tensor.scheme import Scheme
 
 
 class RoundingDriver(drivers.Driver):

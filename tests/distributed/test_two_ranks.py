@@ -19,7 +19,7 @@ from support.models import KINDS, quantize
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_quant_plugin.methods.sinq import sinq
-from hf_quant_plugin.tensor.weight import Scheme
+from hf_quant_plugin.tensor.scheme import Scheme
 
 HERE = Path(__file__).parent
 ONE_OF_EACH = "ddp_trains,fsdp2_trains_as_one_process lora,one_process sinq,one_process gptq_dense"

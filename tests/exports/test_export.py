@@ -16,7 +16,8 @@ from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
 from hf_quant_plugin.config import resolve_defaults
 from hf_quant_plugin.exports import exporting, writing
 from hf_quant_plugin.integration.plan import make_plan
-from hf_quant_plugin.tensor.weight import Scheme, blank_weight
+from hf_quant_plugin.tensor.scheme import Scheme
+from hf_quant_plugin.tensor.weight import blank_weight
 
 FORMATS = ["compressed-tensors", "gptq", "awq", "hqq"]
 MIXED = {"overrides": {"layers.1.mlp": {"bits": 8, "group_size": 16}}, "skip": "layers.0.self_attn.o_proj"}

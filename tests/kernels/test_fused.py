@@ -13,7 +13,7 @@ from hf_quant_plugin.kernels import cpu
 from hf_quant_plugin.kernels.cpu import fused
 from hf_quant_plugin.kernels.cpu.tiles import to_tiles
 from hf_quant_plugin.methods.rtn import rtn
-from hf_quant_plugin.tensor.weight import Scheme
+from hf_quant_plugin.tensor.scheme import Scheme
 
 DTYPES = st.sampled_from(fused.DTYPES)
 ISAS = st.sampled_from(range(len(cpu.ISAS)))

@@ -9,7 +9,7 @@ from support.models import relative_error
 from hf_quant_plugin.methods.hqq import hqq
 from hf_quant_plugin.methods.rtn import rtn
 from hf_quant_plugin.methods.sinq import sinq
-from hf_quant_plugin.tensor.weight import Scheme
+from hf_quant_plugin.tensor.scheme import Scheme
 
 each_method = pytest.mark.parametrize("method", [rtn, hqq, sinq])
 

@@ -4,7 +4,7 @@ from support.models import relative_error
 
 from hf_quant_plugin.methods.gptq import factorise, gptq
 from hf_quant_plugin.methods.rtn import rtn
-from hf_quant_plugin.tensor.weight import Scheme
+from hf_quant_plugin.tensor.scheme import Scheme
 
 
 def correlated(tokens, size):

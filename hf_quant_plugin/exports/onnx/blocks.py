@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...tensor.groups import in_groups, row_slabs
 from ...tensor.packing import pack
-from ...tensor.weight import QuantWeight, in_groups, row_slabs
+from ...tensor.weight import QuantWeight
 
 _MIN_BLOCK, _MAX_BLOCK = 16, 128  # activations are rounded to int8 by block, so long blocks lose accuracy
 

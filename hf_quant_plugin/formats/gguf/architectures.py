@@ -158,7 +158,7 @@ def config_settings(header: Header) -> Settings:
 
 
 def default_dtype(header: Header) -> str:
-    """Returns float32, as llama.cpp computes in, unless widening the file's 16-bit tensors would add much to its size."""
+    """Returns float32, which llama.cpp computes in, unless widening the file's 16-bit tensors would add much."""
     sizes = header.bytes_by_type()
     halves = [kind for kind, size in sizes.most_common() if kind.name in ("F16", "BF16") and size > sizes.total() / 50]
     return FLOAT_DTYPES[halves[0].name] if halves else "float32"

@@ -13,7 +13,8 @@ from ...methods.rtn import rtn
 from ...tensor.codebooks import CODEBOOKS, uniform
 from ...tensor.codebooks.scaled import ScaledCodebook
 from ...tensor.packing import pack
-from ...tensor.weight import QuantWeight, Scheme, all_finite, blank_weight
+from ...tensor.scheme import Scheme
+from ...tensor.weight import QuantWeight, all_finite, blank_weight
 from .block_types import FALLBACK_SCHEME, FLOAT_DTYPES, BlockType, import_gguf
 
 _Parts = dict[str, Tensor]

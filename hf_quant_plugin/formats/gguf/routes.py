@@ -188,7 +188,7 @@ class _Router:
         if not fits or (height != rows if tensor.name == name else height < rows * max(1, -place)):
             raise ValueError(
                 f"{tensor.name} in {tensor.path} is {list(tensor.shape)}, which does not fit {target}, of shape "
-                f"{list(self.declared[target].shape)}. The file's metadata is damaged, or the config is another model's."
+                f"{list(self.declared[target].shape)}. The file is damaged, or the config is another model's."
             )
         if columns % tensor.type.values:
             raise ValueError(f"{tensor.name} in {tensor.path} is {tensor.type.name}, but it must hold floats.")
@@ -217,7 +217,7 @@ class _Router:
             if used[name] != tensor.size and (used[name] or not any(fnmatchcase(name, each) for each in optional)):
                 raise ValueError(
                     f"{tensor.path} holds {name}, and {type(self.model).__name__} has no place for "
-                    f"{'all of it' if used[name] else 'it'}, so its results would be wrong. Quantize the original model."
+                    f"{'all of it' if used[name] else 'it'}, so its outputs would be wrong. Quantize the original."
                 )
 
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from ...tensor.weight import QuantWeight, Scheme, row_slabs
+from ...tensor.groups import row_slabs
+from ...tensor.scheme import Scheme
+from ...tensor.weight import QuantWeight
 from . import blocks
 from .header import damaged
 from .routes import Band, Route

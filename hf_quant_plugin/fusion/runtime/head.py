@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...kernels import cpu
 from ...kernels.cpu import fused
-from ...tensor.weight import row_slabs
+from ...tensor.groups import row_slabs
 from .obstacles import find_fault_for_kernel
 
 _MOST_NATIVE_ROWS = 16

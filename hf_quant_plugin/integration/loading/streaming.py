@@ -8,7 +8,8 @@ from ...methods import method_traits
 from ...nn.convert import is_transposed, quantize_layer
 from ...nn.experts import each_matrix, pack_stack, stack_weights
 from ...structure.stacks import packed_name
-from ...tensor.weight import QuantWeight, Scheme
+from ...tensor.scheme import Scheme
+from ...tensor.weight import QuantWeight
 from .. import checks
 from .base import Loading
 

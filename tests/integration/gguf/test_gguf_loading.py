@@ -85,7 +85,7 @@ def test_a_split_file_opens_from_any_part_and_needs_them_all(tmp_path):
     for part in (parts[0], parts[2]):
         assert relative_error(outputs(open_packed(part)), EXPECTED["mistral"]) < 1e-5
     alone = parts[0].rename(tmp_path / "alone.gguf")
-    with pytest.raises(FileNotFoundError, match="model-00001-of-00004.gguf is missing"):
+    with pytest.raises(FileNotFoundError, match=r"model-00001-of-00004\.gguf is missing"):
         open_packed(parts[1])
     with pytest.raises(ValueError, match="one of 4 parts"):
         open_packed(alone)
