@@ -111,7 +111,9 @@ class QuantConfig(QuantizationConfigMixin):
         self.skip = _parse_skip(skip)
         self.overrides = _parse_overrides(overrides)
         self.codebook = _parse_codebook("codebook", codebook)
-        given = {name: getattr(self, name) for name in ("bits", "group_size") if name in self._given_options}
+        given: dict[str, int] = {
+            name: getattr(self, name) for name in ("bits", "group_size") if name in self._given_options
+        }
         scheme = _change_scheme(Scheme(self.bits, self.group_size), {"codebook": self.codebook, **given}, "")
         self.bits, self.group_size = scheme.bits, scheme.group_size
         for pattern, changes in (self.overrides or {}).items():
@@ -187,7 +189,7 @@ def as_saved(config: QuantConfig) -> QuantConfig:
 def without_options(config: QuantConfig, *names: str) -> QuantConfig:
     """A copy that is as if the options called `names` had not been passed."""
     copied = copy.copy(config)
-    vars(copied).update(_get_options(QuantConfig(), names))
+    copied.__dict__.update(_get_options(QuantConfig(), names))
     copied._given_options = config._given_options - set(names)
     return copied
 
@@ -318,7 +320,8 @@ def possible_schemes(config: QuantConfig) -> set[Scheme]:
     """Every scheme that `scheme_for` can return for a checkpoint of format 1, whatever the layers are called."""
     widths = (config.bits, config.embedding_bits) if config.target_bits is None else range(1, 9)
     bases = [Scheme(bits, config.group_size, config.symmetric) for bits in widths if bits]
-    return {replace(base, **changes) for base in bases for changes in ({}, *(config.overrides or {}).values())}
+    all_changes: list[Mapping[str, Any]] = [{}, *(config.overrides or {}).values()]
+    return {replace(base, **changes) for base in bases for changes in all_changes}
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ It predicts almost the same, fits where the dense model may not, and is faster o
 """
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def make_stand_in(model: PreTrainedModel, device: torch.device) -> PreTrainedMod
     """Returns a frozen copy on `device`, with every matrix at 8 bits and the rest in fp32."""
     weights = {id(module.weight): module.weight for module in model.modules() if can_pack(module)}
     stand_in = copy.deepcopy(model, dict(weights))  # the memo shares those weights, rather than copying them
-    owners = {}
+    owners: dict[int, Any] = {}
     for layer in [module for module in stand_in.modules() if can_pack(module)]:
         owner = owners.setdefault(id(layer.weight), layer)
         if owner is layer:

@@ -68,8 +68,9 @@ def quantize(
 
     tasks = []
     is_batch = len(models) > 1 or len(bits) > 1
+    widths: Sequence[int | None] = bits if bits else [None]
     for model in models:
-        for width in bits or [None]:
+        for width in widths:
             name = _name_result(model, config, width)
             own_options: dict[str, object] = {"bits": width} if width else {}
             if is_batch and "work_dir" in options:

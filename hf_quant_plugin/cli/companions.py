@@ -47,7 +47,7 @@ def has_code(folder: Path) -> bool:
 
 def find_companions(model: Path, tokenizer: Path) -> dict[str, Path]:
     """Returns the files to copy from the model's folder and the tokenizer's, by their paths in the result."""
-    found = {}
+    found: dict[str, Path] = {}
     for folder, patterns in ((model, (*_PROCESSOR, *LICENCE)), (tokenizer, TOKENIZER)):
         found |= find_files(folder, (*patterns, *_CODE) if has_code(folder) else patterns)
     return found

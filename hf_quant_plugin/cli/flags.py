@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class LoadFlags:
     int8_activations: bool | None = None
 
     @property
-    def run_time_options(self) -> dict[str, bool]:
+    def run_time_options(self) -> dict[str, Any]:
         """The options of `QuantConfig` that the user set and that are not saved with a model."""
         options = {"fuse": self.fuse, "int8_activations": self.int8_activations}
         return {name: value for name, value in options.items() if value is not None}

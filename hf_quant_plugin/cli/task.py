@@ -61,7 +61,7 @@ def _format_json(task: Task) -> dict[str, object]:
 
 
 def _format_line(task: Task) -> str:
-    parts = ["skipped, as it is finished" if task.status == "skipped" else task.status]
+    parts: list[str] = ["skipped, as it is finished" if task.status == "skipped" else task.status]
     if sizes := task.record or task.forecast:
         parts.append(" -> ".join(format_megabytes(size) for size in (sizes.original_bytes, sizes.bytes) if size))
     if task.forecast:

@@ -40,7 +40,8 @@ def _parse_algorithm(settings: Settings) -> str:
 
 def _parse_config(settings: Settings) -> Foreign:
     settings = {**require_mapping("quantization", settings.get("quantization", {})), **settings}
-    variant, parts = as_word(settings.get("quant_algo")).upper(), [settings]
+    variant = as_word(settings.get("quant_algo")).upper()
+    parts: list[Settings] = [settings]
     if variant == _MIXED:
         layers = require_mapping("quantized_layers", settings.get("quantized_layers") or None)
         parts = [require_mapping("each of quantized_layers", layer) for layer in layers.values()]

@@ -45,7 +45,7 @@ def refuse_argument(name: str) -> NoReturn:
     raise NotFusable(f"it is given {name}, an argument that fusion does not support")
 
 
-def _classify_argument(value: Any) -> Hashable:
+def _classify_argument(value: Any) -> object:
     kind = type(value)
     if kind is Tensor:
         rank = value.ndim

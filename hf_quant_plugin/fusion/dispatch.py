@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -152,4 +152,4 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
 
 def _new_fused_module(original: type[nn.Module]) -> nn.Module:
-    return object.__new__(make_fused_class(original))
+    return object.__new__(make_fused_class(cast(Hashable, original)))

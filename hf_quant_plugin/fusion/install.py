@@ -2,6 +2,8 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Hashable
+from typing import cast
 
 import torch
 from torch import nn
@@ -40,7 +42,7 @@ def fuse(model: PreTrainedModel) -> None:
     vars(model)["_not_fused"] = reasons
     head = find_output_embeddings(model)
     if type(head) is nn.Linear and cpu.ISAS:
-        head.__class__ = make_fused_class(nn.Linear)
+        head.__class__ = cast(type[nn.Linear], make_fused_class(nn.Linear))
 
 
 def unfuse(model: nn.Module) -> None:
@@ -112,4 +114,4 @@ def _install(module: nn.Module, part: Part | None, sharing_input: tuple[str, ...
         return
     state.dependencies_at_load = dependencies
     vars(module)["_fusion"] = state
-    module.__class__ = make_fused_class(original_class(module))
+    module.__class__ = make_fused_class(cast(Hashable, original_class(module)))

@@ -98,7 +98,7 @@ class ImportingQuantizer(Quantizer):
         usual = Scheme(config.bits, config.group_size, config.symmetric, config.codebook)
         if {usual.codebook, *(weight.codebook for weight in weights.values())} != {UNIFORM}:
             usual = Counter(_scheme_in_config(weight, usual) for weight in weights.values()).most_common(1)[0][0]
-            vars(config).update(asdict(usual))
+            config.__dict__.update(asdict(usual))
         config.overrides = _overrides_for(weights, usual) or None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
         model.config.quantization_config = config

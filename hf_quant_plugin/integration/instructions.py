@@ -80,7 +80,7 @@ def loading_instructions(loader: Mapping[str, object], name: str, revision: str 
     """The card's section on loading the model called `name`. `loader` is from `loader_of`."""
     arguments = repr(name) + (f", revision={revision!r}" if revision else "")
     arguments += ", trust_remote_code=True" if loader["remote_code"] else ""
-    template = {"native": _NATIVE, "onnx": _ONNX, "dense": _DENSE}.get(loader["format"], _FOREIGN)
+    template = {"native": _NATIVE, "onnx": _ONNX, "dense": _DENSE}.get(str(loader["format"]), _FOREIGN)
     return f"{_START}\n## Loading this model\n{template.format(**loader, arguments=arguments)}\n{_END}"
 
 

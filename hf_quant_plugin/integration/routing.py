@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 from json import JSONDecodeError
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import PretrainedConfig
 from transformers.quantizers import HfQuantizer
@@ -29,7 +29,7 @@ from .quantizer import Quantizer
 # An attribute of the passed config. It carries another library's settings from one wrapper to the next.
 _EMBEDDED = "_embedded"
 
-_AnyConfig = QuantizationConfigMixin | dict[str, Any] | None
+_AnyConfig: TypeAlias = QuantizationConfigMixin | dict[str, Any] | None
 _FilesAndIndex = tuple[list[str] | None, dict[str, object] | None]
 
 
@@ -63,7 +63,7 @@ def _carrying(passed: QuantConfig, settings: Settings) -> QuantConfig:
     """Returns a copy of the config that will bring another library's settings to `_choose_quantizer`."""
     patches.require("choose_quantizer")
     carrier = copy.copy(passed)
-    vars(carrier)[_EMBEDDED] = settings
+    setattr(carrier, _EMBEDDED, settings)
     return carrier
 
 
@@ -93,7 +93,7 @@ def _choose_quantizer(
     if quant_method_of(quantization_config) != QUANT_METHOD:
         return original(cls, quantization_config, **kwargs)
     config = as_config(quantization_config)
-    embedded = vars(config).pop(_EMBEDDED, None)
+    embedded = config.__dict__.pop(_EMBEDDED, None)
     if embedded is None and kwargs.get("pre_quantized", True):  # a checkpoint of our own
         return original(cls, config, **kwargs)
     if embedded is not None:

@@ -30,7 +30,9 @@ def _find_beside_model(request: Request, name: str) -> Path | None:
 def source_options(request: Request) -> dict[str, str | bool]:
     """The options that will find the model's other files later. The model keeps them, so the token is left out."""
     given = request.hub_options
-    paths = {option: str(given[option]) for option in ("revision", "cache_dir", "subfolder") if option in given}
+    paths: dict[str, str] = {
+        option: str(given[option]) for option in ("revision", "cache_dir", "subfolder") if option in given
+    }
     flags = {flag: True for flag in ("local_files_only", "trust_remote_code") if given.get(flag) is True}
     return {**paths, **flags}
 

@@ -25,7 +25,7 @@ def map_leaves(value: object, change: Callable[..., object], kind: Kinds = Tenso
 
     if isinstance(value, list | tuple):
         items = [inner(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return getattr(value, "_make", type(value))(items)  # a named tuple has `_make`
     if isinstance(value, dict):
         result = copy.copy(value)
         for key, item in value.items():

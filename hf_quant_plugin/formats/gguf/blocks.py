@@ -189,7 +189,7 @@ def to_weight(rows: Tensor, kind: BlockType, matrix_scale: float = 1.0) -> Quant
         return rtn(values, FALLBACK_SCHEME)
     parts = _DECODERS[kind.name](rows.reshape(-1, kind.bytes))
     parts = {name: tensor.reshape(len(rows), -1) for name, tensor in parts.items()}
-    blank = blank_weight(*parts["qweight"].shape, kind.scheme, has_input_scale=False)
+    blank = blank_weight(len(rows), parts["qweight"].shape[1], kind.scheme, has_input_scale=False)
     parts["qweight"] = pack(parts["qweight"], blank.bits)
     if kind.name == "NVFP4":
         parts["super_scale"] = torch.full((len(rows), 1), matrix_scale, dtype=torch.float32)

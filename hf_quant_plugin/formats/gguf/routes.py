@@ -71,7 +71,7 @@ class Route:
 
 class _Source(NamedTuple):
     names: list[str]  # in the file
-    index: int | None = None  # the model's tensor is this one of those that the file has stacked
+    matrix: int | None = None  # the model's tensor is this one of those that the file has stacked
     is_stack: bool = False
 
 
@@ -162,7 +162,7 @@ class _Router:
         if transposed:
             matrix.reverse()
         matrix[0] //= len(source.names)
-        first = source.index or 0
+        first = source.matrix or 0
         matrices = range(first, first + (shape[0] if source.is_stack else 1))
         bands = [self._band(name, each, matrix, source, matrices) for each in source.names]
 
@@ -180,7 +180,7 @@ class _Router:
         location = self._locate(name)
         assert location
         tensor, place = location
-        is_stacked = source.is_stack or source.index is not None
+        is_stacked = source.is_stack or source.matrix is not None
         count, found = (tensor.shape[0], tensor.shape[1:]) if is_stacked else (1, tensor.shape)
         rows, columns = matrix[0], prod(matrix[1:])
         height = prod(found) // columns

@@ -1,8 +1,8 @@
 """Makes up the arguments of an attention module or a block, of the same kinds as those of a real call."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
-from typing import NoReturn, TypeGuard
+from typing import NoReturn, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +87,7 @@ class MadeUpCall:
             "get_seq_length": self._get_cache_length,
             "get_usable_length": self._get_cache_length,
         }
-        stub: object = object.__new__(_make_cache_stub_class(kind))
+        stub: object = object.__new__(_make_cache_stub_class(cast(Hashable, kind)))
         for name, method in methods.items():
             if hasattr(kind, name):
                 vars(stub)[name] = self._probe.record_calls(f"<{name}>", method)

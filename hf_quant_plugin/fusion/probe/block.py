@@ -1,5 +1,6 @@
 """Recognises a block: attention and then an MLP or a mixture of experts, each with its norms and its residual."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, NoReturn, TypeVar
@@ -67,6 +68,7 @@ class _BlockRun:
         self.result = self.probe.run(self.probe.copy(block, stubs), self.call)
 
     def _make_stub(self, name: str, child: nn.Module) -> nn.Module:
+        function: Callable[..., object]
         if looks_like_attention(child):
             function = partial(self._run_attention, name)
         elif looks_like_feed_forward(child):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -39,13 +39,16 @@ class _StackStub:
 
     layout: StackLayout
     dtype: torch.dtype
-    multiply: Callable[..., object]
+    multiply: Callable[..., Any]
+    is_loading = False
 
-    def __call__(self, x: Tensor, index: Tensor) -> object:
+    def __call__(self, x: Tensor, index: Tensor) -> Tensor:
         return self.multiply(x, index)
 
-    def matrices(self, index: Tensor | None) -> NoReturn:
+    def matrices(self, *_: object, **__: object) -> NoReturn:
         raise NotFusable("their code reads the weights of the experts directly")
+
+    parameters = matrices
 
 
 def _copy_with_stack_stubs(probe: Probe, module: nn.Module) -> nn.Module:

@@ -13,7 +13,7 @@ from ..calls import Call
 from ..modules import is_config, is_linear, original_class, own_attributes
 
 
-def fingerprint_module(module: nn.Module | None, hides_index: bool) -> Hashable:
+def fingerprint_module(module: nn.Module | None, hides_index: bool) -> object:
     """Returns a value that is equal for modules whose probes must come out the same."""
     if module is None:
         return None
@@ -33,7 +33,7 @@ def fingerprint_module(module: nn.Module | None, hides_index: bool) -> Hashable:
     )
 
 
-def _fingerprint_value(value: object) -> Hashable:
+def _fingerprint_value(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, StackView):

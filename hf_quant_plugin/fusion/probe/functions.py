@@ -126,7 +126,7 @@ class FunctionRecorder:
     def _note_instance_attribute(self, name: str, value: object) -> None:
         """The guard watches a module's attributes themselves. This notes the code that they lead to."""
         self._note_functions(value, name)
-        kind = type(value)
+        kind: type = type(value)
         if _package_of(kind.__module__) not in _LIBRARIES and not is_config(value) and kind not in self._classes:
             self._classes.append(kind)
 

@@ -45,7 +45,7 @@ class Guard:
 
     def _watch_classes(self, module: nn.Module) -> None:
         """Watches what no probe runs, and so is not among a plan's dependencies: fused classes and packed layers."""
-        methods = {(original_class(module), "forward")}  # its signature names the arguments
+        methods: set[tuple[type, str]] = {(original_class(module), "forward")}  # its signature names the arguments
         methods |= {(type(inner), "__call__") for inner in self.inner_modules}
         for kind in set(map(type, module.modules())):
             if issubclass(kind, QuantLayer):

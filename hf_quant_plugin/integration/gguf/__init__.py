@@ -73,7 +73,7 @@ def _from_pretrained(
     dtype = next(each for each in (*dtypes, config.dtype, default_dtype(header)) if each not in (None, "auto"))
 
     passed = copy.copy(passed)
-    vars(passed)[_SOURCE] = header, str(name or header.paths[0])
+    setattr(passed, _SOURCE, (header, str(name or header.paths[0])))
     adapter_options = dict(options.pop("adapter_kwargs", None) or {})
     adapter = adapter_options.pop("_adapter_model_path", None)  # an auto class was given an adapter's name
     options |= {"config": config, "state_dict": {}, "quantization_config": passed, "dtype": dtype}
@@ -109,6 +109,6 @@ def _choose_quantizer(
     if not isinstance(quantization_config, QuantConfig) or _SOURCE not in vars(quantization_config):
         return original(cls, quantization_config, **options)
     require_call()  # which has the state dict to fill
-    header, name = vars(quantization_config).pop(_SOURCE)
+    header, name = quantization_config.__dict__.pop(_SOURCE)
     quantizer = PackedGgufQuantizer if header.main_type else DenseGgufQuantizer
     return quantizer(quantization_config, header, name)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ class PackedGgufQuantizer(ImportingQuantizer):
 
     def _read(self, model: PreTrainedModel, request: Request) -> tuple[Request, Mapping[str, QuantWeight]]:
         model.name_or_path = model.config.name_or_path = self._name
-        routes, reader = find_routes(vars(self).pop("_header"), model), TensorReader(model.config)
+        routes, reader = find_routes(self.__dict__.pop("_header"), model), TensorReader(model.config)
         weights: dict[str, QuantWeight] = {}
         layouts: dict[str, StackLayout] = {}
         dense = _state_dict_to_fill(request)
@@ -63,10 +64,10 @@ class DenseGgufQuantizer(Quantizer):
         super().__init__(passed, pre_quantized=False)
         self._header, self._name = header, name
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: object, **kwargs: object) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: object, **kwargs: Any) -> None:
         model.name_or_path = model.config.name_or_path = self._name
         with torch.device("cpu"):
-            routes, reader = find_routes(vars(self).pop("_header"), model), TensorReader(model.config)
+            routes, reader = find_routes(self.__dict__.pop("_header"), model), TensorReader(model.config)
             dense = {name: reader.read_dense(route) for name, route in routes.items()}
         _state_dict_to_fill(current_request()).update(dense)
         super()._process_model_before_weight_loading(model, *args, **kwargs)

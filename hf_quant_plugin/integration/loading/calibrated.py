@@ -25,7 +25,7 @@ class CalibratedLoading(Loading):
         self.reasons |= self.calibration.notes
         if self.config.scale_only:
             return
-        ties = {}
+        ties: dict[str, str] = {}
         for owner_name, *others in self.groups:
             owner = self.model.get_submodule(owner_name)
             for name in others:

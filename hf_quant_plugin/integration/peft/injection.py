@@ -34,12 +34,11 @@ def inject_adapter(
     if targets := _targets_among(config, stacks):  # PEFT would find no such parameter, and go on without it
         raise ValueError(f"target_parameters has {targets[0]!r}, which names packed experts. {_EXPERTS_ADVICE}")
     with reporting_writes(model, "initialising this adapter", "Use an initialisation that leaves the base alone."):
-        result = original(tuner, model, adapter_name, *args, **kwargs)
+        original(tuner, model, adapter_name, *args, **kwargs)
     if stacks:
         warn_once(f"this model has packed experts. {_EXPERTS_ADVICE}")
     if added := _targets_among(config, stacks):  # PEFT adds these for names such as up_proj; they must not be saved
         config.target_parameters = sorted(set(config.target_parameters) - set(added))
-    return result
 
 
 def add_adapter(

@@ -208,7 +208,7 @@ class MambaCache:
         device: torch.device | str | None = None,
         max_batch_size: int | None = None,
     ) -> None:
-        self.dtype, self.batch_size = dtype, batch_size or max_batch_size
+        self.dtype, self.batch_size = dtype, batch_size or max_batch_size or 1
         shape = (config.num_hidden_layers, self.batch_size, config.intermediate_size)
         self.conv_states = list(torch.zeros(*shape, config.conv_kernel, dtype=dtype, device=device))
         self.ssm_states = list(torch.zeros(*shape, config.state_size, dtype=dtype, device=device))
@@ -229,18 +229,18 @@ class MambaCache:
         self.ssm_states = [state[beams.to(state.device)] for state in self.ssm_states]
 
 
-def add_old_cache_methods(value: _Value) -> _Value:
+def add_old_cache_methods(value: Cache) -> Cache:
     """Gives a cache of the library's its old methods, in place, so that the caller's own object is the one filled.
 
     Any other value is returned as it is.
     """
-    if type(value) is DynamicCache and isinstance(value, DynamicCache):
+    if type(value) is DynamicCache:
         value.__class__ = LegacyCache
         value.layer_class_to_replicate = value.layer_class_to_replicate or DynamicLayer
         for index, layer in enumerate(value.layers):
             if type(layer) is DynamicSlidingWindowLayer and not layer.get_seq_length():
                 value.layers[index] = DynamicLayer()  # old code masks its window itself, and counts on every key
-    elif type(value) is EncoderDecoderCache and isinstance(value, EncoderDecoderCache):
+    elif type(value) is EncoderDecoderCache:
         value.__class__ = LegacyEncoderDecoderCache
         add_old_cache_methods(value.self_attention_cache)
         add_old_cache_methods(value.cross_attention_cache)

@@ -1,10 +1,10 @@
 """Gives a config the attributes, defaults and rotary settings that it had in transformers 4."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from transformers import PretrainedConfig
@@ -98,7 +98,7 @@ class _OldBaseConfig(PretrainedConfig):
 
     def __init__(self, **kwargs: object) -> None:
         # The library would drop the generation settings, and check the rotary ones by today's rules.
-        kept = {name: vars(self).pop(name) for name in _ROPE_SETTINGS if name in vars(self)}
+        kept = {name: self.__dict__.pop(name) for name in _ROPE_SETTINGS if name in vars(self)}
         kept |= {name: kwargs.pop(name) for name in (*_ROPE_SETTINGS, *GENERATION_DEFAULTS) if name in kwargs}
         super().__init__(**kwargs)
         for name, value in kept.items():
@@ -172,7 +172,7 @@ def repair_config_class(cls: type) -> type:
     extends_library = any(issubclass(base, PretrainedConfig) and not is_custom(base) for base in _bases_above(cls))
     if not HAS_CONVERSIONS or issubclass(cls, _OldSettings) or extends_library or not _is_old_class(cls):
         return cls
-    return _make_repaired_class(cls)
+    return _make_repaired_class(cast(Hashable, cls))
 
 
 def init_config(init: Callable[..., None], config: PretrainedConfig, *args: object, **kwargs: object) -> None:

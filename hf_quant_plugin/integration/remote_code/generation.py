@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,11 @@ from .caches import (
     add_old_cache_methods,
 )
 from .code_names import find_own_method, names_in_calls, names_in_class, names_in_function, parameter_names
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel as _Model  # what the mixins below are joined to
+else:
+    _Model = object
 
 Inputs = dict[str, Any]  # a model's keyword arguments
 
@@ -119,23 +124,23 @@ class _NamedCache(NamedTuple):
     cache: object
 
 
-class CacheRenamer:
+class CacheRenamer(_Model):
     """For code that follows the conventions of transformers 5, but still calls its cache `past_key_values`."""
 
-    def _validate_model_kwargs(self: PreTrainedModel, model_kwargs: Inputs) -> None:
-        super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name != CACHE_NAME})  # type: ignore[misc]
+    def _validate_model_kwargs(self, model_kwargs: Inputs) -> None:
+        super()._validate_model_kwargs({name: value for name, value in model_kwargs.items() if name != CACHE_NAME})
 
     def prepare_inputs_for_generation(
-        self: PreTrainedModel, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: object
+        self, input_ids: Tensor, inputs_embeds: Tensor | None = None, **kwargs: object
     ) -> Inputs:
         if CACHE_NAME in kwargs and OLD_CACHE_NAME in parameter_names(find_own_method(type(self), _PREPARE)):
             kwargs[OLD_CACHE_NAME] = kwargs.pop(CACHE_NAME)
         if inputs_embeds is not None:
             kwargs["inputs_embeds"] = inputs_embeds
-        return super().prepare_inputs_for_generation(input_ids, **kwargs)  # type: ignore[misc]
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
 
-class GenerationAdapter:
+class GenerationAdapter(_Model):
     """The hooks as today's `generate` calls them."""
 
     _conventions: Conventions

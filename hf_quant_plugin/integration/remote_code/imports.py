@@ -56,7 +56,7 @@ def import_with_old_names(file: Path) -> ModuleType:
 
 def find_packages_imported_at_once(file: Path) -> set[str]:
     """The packages that a file imports as it is loaded, and not only inside its functions."""
-    packages, nodes = set(), list[ast.AST]([ast.parse(file.read_bytes())])
+    packages, nodes = set[str](), list[ast.AST]([ast.parse(file.read_bytes())])
     while nodes:
         node = nodes.pop()
         if isinstance(node, ast.Import):
@@ -132,7 +132,7 @@ class OldModule(ModuleType):
         if hasattr(self._module, name) or name.startswith("__"):
             found = getattr(self._module, name)
             is_submodule = isinstance(found, ModuleType) and found.__name__ == f"{self.__name__}.{name}"
-            return OldModule(found.__name__, self._supplied) if is_submodule else found  # type: ignore[attr-defined]
+            return OldModule(found.__name__, self._supplied) if is_submodule else found
         with suppress(ImportError):
             return OldModule(f"{self.__name__}.{name}", self._supplied)
         replacement = old_names.find_replacement(name)

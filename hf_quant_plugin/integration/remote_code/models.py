@@ -1,9 +1,10 @@
 """The repaired subclass of a model's class: it builds and loads as the model's code expects."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -108,7 +109,7 @@ class _OldBaseModel(PreTrainedModel):
 
     @contextmanager
     def _keeping_unsaved_tensors(self, missing: Collection[str]) -> Iterator[None]:
-        build = vars(self).pop("_empty_build")
+        build = self.__dict__.pop("_empty_build")
         tied = getattr(self, "all_tied_weights_keys", None) or ties.find_shared_parameters(self)
         has_a_source = {name for pair in tied.items() if not set(pair) <= set(missing) for name in pair}
         with unsaved_tensors.keeping_unsaved_tensors(self, build, set(missing) - has_a_source - tied.keys()) as names:
@@ -126,7 +127,7 @@ def repair_model_class(cls: type[PreTrainedModel]) -> type[PreTrainedModel]:
         return cls
     if cls.__bases__[1:] == (GenerationMixin,) and cls.__bases__[0].__name__ == cls.__name__:
         cls = cls.__bases__[0]  # the Auto classes make such a subclass, which does not follow the old conventions
-    return _make_repaired_class(cls)
+    return _make_repaired_class(cast(Hashable, cls))
 
 
 @cache
@@ -188,7 +189,7 @@ def _adapt_init(original: type[PreTrainedModel]) -> Callable[..., None]:
 
 def _adapt_loader(original: type[PreTrainedModel]) -> Callable[..., object]:
     def from_pretrained(cls: type[PreTrainedModel], source: object, *args: object, **kwargs: object) -> object:
-        loader = super(_make_repaired_class(original), cls).from_pretrained
+        loader = super(_make_repaired_class(cast(Hashable, original)), cls).from_pretrained
         return own_loader.load_with_own_loader(cls, loader, source, *args, **kwargs)
 
     return from_pretrained
@@ -235,8 +236,8 @@ def finish_construction(model: _OldBaseModel) -> None:
 
 
 def _finish_submodel(submodel: _OldBaseModel, model: _OldBaseModel) -> None:
-    if not vars(submodel).pop("_ran_post_init", False):
-        vars(submodel)["init_weights"] = lambda: None  # code that does not call it has initialised itself
+    if not submodel.__dict__.pop("_ran_post_init", False):
+        submodel.init_weights = lambda: None  # code that does not call it has initialised itself
         _OldBaseModel.post_init(submodel)
         note_repair(model, "post_init")
     if HAS_CONVERSIONS and ties.ties_by_assignment(submodel):

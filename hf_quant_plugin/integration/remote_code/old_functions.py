@@ -113,7 +113,7 @@ def _unmask_left_padding(expanded_mask: Tensor, attention_mask: Tensor, unmasked
 def check_model_inputs(forward: Callable[..., object] | None = None, **options: bool) -> Callable[..., object]:
     """The decorator that filled in the config's defaults and collected hidden states. It is now two."""
     if forward is None:
-        return partial(check_model_inputs, **options)
+        return lambda forward: check_model_inputs(forward, **options)
     capture = resolve_name("transformers.utils.output_capturing:capture_outputs")(**options)
     return resolve_name("transformers.utils.generic:merge_with_config_defaults")(capture(forward))
 

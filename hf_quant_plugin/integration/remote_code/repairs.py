@@ -26,7 +26,7 @@ def note_repair(model: nn.Module, kind: str) -> None:
 
 def list_repairs(model: nn.Module) -> tuple[str, ...]:
     """One phrase for each kind of repair. There are none for a model of the library's, or one that was not repaired."""
-    submodels = [each for each in find_custom_models(model) if isinstance(each, OldMethods)]
+    submodels: list[PreTrainedModel] = [each for each in find_custom_models(model) if isinstance(each, OldMethods)]
     imported, settings, methods, tensors, kinds = (set[str]() for _ in range(5))
     for submodel in submodels:
         names = names_in_class(type(submodel))

@@ -39,7 +39,7 @@ def find_shared_parameters(model: nn.Module) -> dict[str, str]:
     def is_embedding(name: str) -> bool:
         return isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
 
-    ties = {}
+    ties: dict[str, str] = {}
     for group in (group for group in names.values() if len(group) > 1):
         source = next(filter(is_embedding, group), group[0])
         ties |= {name: source for name in group if name != source}

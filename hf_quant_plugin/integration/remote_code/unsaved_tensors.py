@@ -53,7 +53,8 @@ def building_without_weights(real: Collection[int] = ()) -> Iterator[None]:
 
     token = current_build.set(build)
     try:
-        with register_module_parameter_registration_hook(register), torch.random.fork_rng(devices=[]):
+        hook = register_module_parameter_registration_hook(register)  # type: ignore[arg-type]
+        with hook, torch.random.fork_rng(devices=[]):
             yield
     finally:
         current_build.reset(token)
@@ -99,7 +100,7 @@ def _find_slots(model: nn.Module) -> dict[str, _Slot]:
     for prefix, module in model.named_modules():
         for table in (module._parameters, module._buffers, vars(module)):
             for key in (key for key, value in table.items() if isinstance(value, Tensor)):
-                slots[f"{prefix}.{key}".lstrip(".")] = _Slot(module, table, key)  # type: ignore[arg-type]
+                slots[f"{prefix}.{key}".lstrip(".")] = _Slot(module, table, key)
     return slots
 
 
