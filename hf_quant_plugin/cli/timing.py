@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from ..reports.formatting import align_columns
 from ..reports.reporting import report
+from ..structure.vocabulary import vocabulary_size
 from .console import Output, say
 from .flags import LoadFlags
 from .gguf_source import open_source
@@ -70,9 +71,8 @@ def bench(models: Sequence[str], prompt_tokens: int, new_tokens: int, repeats: i
 
 def _time_generation(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> list[float]:
     """Returns the time at the start, followed by the time of each new token."""
-    vocabulary_size = model.get_input_embeddings().weight.shape[0]
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(vocabulary_size, (1, prompt_tokens), generator=generator).to(model.device)
+    ids = torch.randint(vocabulary_size(model), (1, prompt_tokens), generator=generator).to(model.device)
     stopwatch = _Stopwatch()
     model.generate(
         ids,

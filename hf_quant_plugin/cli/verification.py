@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..calibration.work_dir import digest
+from ..structure.vocabulary import vocabulary_size
 
 # Another format may hold the same codes in another order, and a model in bf16 then adds up differently.
 _TOLERANCE = 0.05
@@ -26,10 +27,11 @@ def take_fingerprint(model: PreTrainedModel) -> Fingerprint:
     digests = {name: digest([(name, tensor.cpu())]) for name, tensor in tensors.items() if not tensor.is_meta}
     if model.main_input_name != "input_ids" or not model.can_generate():
         return Fingerprint(digests, None)
-    vocabulary_size = model.get_input_embeddings().weight.shape[0]
-    ids = vocabulary_size // torch.arange(2, 10, device=model.device)[None]
-    decoder_inputs = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    return Fingerprint(digests, model(input_ids=ids, **decoder_inputs).logits.float().cpu())
+    ids = vocabulary_size(model) // torch.arange(2, 10, device=model.device)[None]
+    inputs = {"input_ids": ids}
+    if model.config.is_encoder_decoder:
+        inputs |= {"attention_mask": torch.ones_like(ids), "decoder_input_ids": ids}
+    return Fingerprint(digests, model(**inputs).logits.float().cpu())
 
 
 def check_reloaded(saved: Fingerprint, reloaded: Fingerprint, exact: bool) -> None:

@@ -11,6 +11,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 from .blocks import holds_as_block
 from .vocabulary import find_input_embeddings, find_output_embeddings, is_stock_model
 
+# Old configs have names of their own for the first of these.
+_CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+
 
 def weight_of(layer: nn.Module) -> Tensor:
     """Returns `layer.weight`, typed as the tensor that it is."""
@@ -60,7 +63,8 @@ def sharing_a_weight(model: nn.Module) -> set[nn.Module]:
 
 def context_length(config: PretrainedConfig) -> int:
     """Returns the most tokens that a model takes. A recurrent one has no limit."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or -1
+    stated = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_SETTINGS)
+    context = next((length for length in stated if isinstance(length, int)), -1)
     return context if context > 1 else sys.maxsize
 
 

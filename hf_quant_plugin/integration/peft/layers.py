@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...nn.convert import dequantize_layers
 from ...nn.layer import QuantLayer
+from ...structure.vocabulary import find_input_embeddings
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -53,7 +54,7 @@ def point_out_the_embeddings(
     """Shows a packed table as `embeddings.word_embeddings` while a prompt is set up. Prompt learning looks there
     first, and then guesses by the shapes of parameters."""
     base = model.base_model
-    table = base.get_input_embeddings() if packed_layers(base) else None
+    table = find_input_embeddings(base) if packed_layers(base) else None
     if not isinstance(table, QuantLayer) or hasattr(base, "embeddings"):
         return original(model, *args, **kwargs)
     vars(base)["embeddings"] = nn.ModuleDict({"word_embeddings": table})

@@ -147,7 +147,8 @@ class GenerationAdapter(_Model):
 
     def _validate_model_kwargs(self, model_kwargs: Inputs) -> None:
         own = self._conventions.prepare_inputs
-        if own and "inputs_embeds" not in own and model_kwargs.get("inputs_embeds") is not None:
+        takes_embeds = not own or "inputs_embeds" in own or self.config.is_encoder_decoder  # an encoder gets them
+        if not takes_embeds and model_kwargs.get("inputs_embeds") is not None:
             raise ValueError("This model's code cannot generate from inputs_embeds. Pass input_ids.")
         for name in _REMOVED_HOOKS:
             if find_own_method(type(self), name) and not hasattr(GenerationMixin, name):
@@ -178,6 +179,22 @@ class GenerationAdapter(_Model):
         if new is not None and "position_ids" in kwargs and inputs.get("position_ids") is not None:
             inputs["position_ids"] = inputs["position_ids"][..., -new.shape[1] :]  # the caller's are for the whole text
         return inputs
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: Inputs,
+        mode: object,
+        batch_size: int,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        """Also brings back a mask of ones that `generate` has dropped, if the model's own hook is to lengthen it."""
+        length = getattr(generation_config, "_mask_length", None)
+        if length and model_kwargs.get("attention_mask") is None and find_own_method(type(self), _UPDATE):
+            rows = batch_size * max(generation_config.num_beams, generation_config.num_return_sequences)
+            model_kwargs["attention_mask"] = torch.ones(rows, length, dtype=torch.long, device=self.device)
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, batch_size, *args, **kwargs)
 
     def _update_model_kwargs_for_generation(
         self, outputs: ModelOutput, model_kwargs: Inputs, *args: object, **options: object

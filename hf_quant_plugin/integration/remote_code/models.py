@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel
 
 from ...compat.loader import HAS_CONVERSIONS
+from ...structure.vocabulary import look_for_embeddings
 from . import configs, generation, own_loader, ties, unsaved_tensors
 from .code_names import find_own_method, is_custom, names_in_class, parameter_names
 from .old_methods import OldMethods
@@ -78,6 +79,16 @@ class _OldBaseModel(PreTrainedModel):
         """The library would also fill rotary buffers, by calling methods that old code lacks. They have values."""
         if module._parameters:
             super()._init_weights(module)
+
+    def get_input_embeddings(self) -> nn.Module:
+        """Other libraries, such as PEFT, ask for these whether or not the model's code says where they are."""
+        try:
+            return super().get_input_embeddings()
+        except NotImplementedError:
+            if (table := look_for_embeddings(self)) is None:
+                raise
+            note_repair(self, "embeddings")
+            return table
 
     def get_extended_attention_mask(
         self, attention_mask: Tensor | None, input_shape: tuple[int, ...], *args: object, **kwargs: object

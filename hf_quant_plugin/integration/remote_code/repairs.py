@@ -14,6 +14,7 @@ from .old_methods import OldMethods
 
 _SENTENCES = {
     "post_init": "called post_init, which its code does not",
+    "embeddings": "found its token embeddings, which get_input_embeddings does not",
     "ties": "listed its tied weights by name",
     "generation": "gave its generation hooks their old arguments",
 }
@@ -31,7 +32,8 @@ def list_repairs(model: nn.Module) -> tuple[str, ...]:
     for submodel in submodels:
         names = names_in_class(type(submodel))
         imported |= supplied_names(type(submodel))
-        settings.update(supplied_settings(submodel.config, settings_read_by(type(submodel))))
+        for kind in set(map(type, submodel.modules())):
+            settings.update(supplied_settings(submodel.config, settings_read_by(kind)))
         methods |= names & REMOVED_CACHE_MEMBERS
         methods.update(name for name in names & vars(OldMethods).keys() if _is_supplied(submodel, name))
         tensors.update(_unsaved_in_custom_modules(submodel))
