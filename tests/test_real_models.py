@@ -42,3 +42,14 @@ def test_the_default_beats_rounding_on_a_real_model():
         for method in ("auto", "rtn")
     )
     assert default < 0.2 and default < 0.7 * plain
+
+
+@pytest.mark.slow
+def test_gptq_meets_a_bound_on_a_real_model():
+    """It calibrates on one part of a text, and is scored on another."""
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", (ROOT / "LICENSE").read_text("utf-8")
+    seen, unseen = text[: len(text) * 2 // 3], text[len(text) * 2 // 3 :]
+    config = QuantConfig(method="gptq", calibration=[seen], calibration_length=256)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
+    dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert evaluate(model, dense, [unseen], windows=2, window_length=256).kl < 0.0

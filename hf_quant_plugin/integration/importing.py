@@ -182,7 +182,7 @@ def _endings_of_used_tensors(reading: Reading) -> set[str]:
     stacks = {stack_name(name).rpartition(".")[2] for name in reading.layouts}
     leaves = [leaf for leaf in reading.importer.tensors if leaf.startswith("weight")]
     renamed = {stack + leaf.removeprefix("weight") for stack in stacks for leaf in leaves}
-    return {*endings, *renamed, *reading.importer.ignored_tensors}
+    return {*endings, *renamed, *reading.dense, *reading.importer.ignored_tensors}
 
 
 def _hide_names(

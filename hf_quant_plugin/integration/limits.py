@@ -34,4 +34,4 @@ def _check_setting(name: str, value: object) -> None:
             continue
         for size in value if isinstance(value, list | tuple) else [value]:  # a list has one for each stage
             if isinstance(size, int | float) and size > limit:
-                raise ValueError(f"{name} in config.json is {size:,}; the limit is {limit:,}. Is it right?")
+                raise ValueError(f"{name} in the model's config is {size:,}; the limit is {limit:,}. Is it right?")

@@ -50,4 +50,5 @@ def hub(monkeypatch, tmp_path, tmp_path_factory):
             monkeypatch.setattr(constants, name, value)
             monkeypatch.setattr(file_download, name, value, raising=False)  # older releases keep copies there
         monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", cache, raising=False)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it would keep the mock's address
         yield server

@@ -97,7 +97,7 @@ class Patch:
     def __init__(self, target): self.target = target
 
 def remove_targets(library):
-    for target in {[PATCHES[key].target for key in keys]}:
+    for target in {list(dict.fromkeys(PATCHES[key].target for key in keys))}:
         if target.startswith(library):
             delattr(*owner_and_name(Patch(target)))
 

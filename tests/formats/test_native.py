@@ -161,9 +161,9 @@ def test_a_non_finite_tensor_is_named(saved, tmp_path, name):
         (lambda c: c["quantization_config"].update(symmetric=True), "zero_point is in the checkpoint"),
         (lambda c: c.update(vocab_size=10**7), r"embed_tokens.weight is \[123, 96\]"),
         (lambda c: c.update(intermediate_size=10**7), r"gate_proj.qweight holds a \[100, 96\]"),
-        (lambda c: c.update(vocab_size=10**12), "vocab_size in config.json is 1,000,000,000,000"),
+        (lambda c: c.update(vocab_size=10**12), "vocab_size in the model's config is 1,000,000,000,000"),
         (lambda c: c.update(num_hidden_layers=3), "layers.2.* is missing"),
-        (lambda c: c.update(num_hidden_layers=10**6), "num_hidden_layers in config.json is 1,000,000"),
+        (lambda c: c.update(num_hidden_layers=10**6), "num_hidden_layers in the model's config is 1,000,000"),
     ],
 )
 def test_a_config_that_the_file_does_not_back_is_refused(saved, tmp_path, change, message):

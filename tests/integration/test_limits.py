@@ -11,7 +11,7 @@ from hf_quant_plugin.integration.limits import check_limits
 
 # It is past the limit, but small enough that these tests fail, and do not hang, if the check comes too late.
 CONFIG = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "num_hidden_layers": 5000}
-MESSAGE = "num_hidden_layers in config.json is 5,000; the limit is 4,096"
+MESSAGE = "num_hidden_layers in the model's config is 5,000; the limit is 4,096"
 
 
 @pytest.fixture

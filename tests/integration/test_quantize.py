@@ -139,7 +139,8 @@ def test_a_model_can_be_copied_and_pickled(tiny, kind):
 def test_it_compiles_as_one_graph(tiny):
     model = quantize(tiny(), embedding_bits=8)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert relative_error(logits(compiled), logits(model)) < 1e-5
+    # Compiled code is not fused, and a difference in the last bit can change how an activation rounds to int8.
+    assert relative_error(logits(compiled), logits(quantize(tiny(), embedding_bits=8, fuse=False))) < 1e-5
 
 
 def test_gradients_reach_the_inputs(tiny):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.oracle import assert_product, decode, random_weight
 
-from hf_quant_plugin.kernels import ops, reference
+from hf_quant_plugin.kernels import ops, resident
 from hf_quant_plugin.kernels.experts import expert_linear
 from hf_quant_plugin.nn.experts import stack_weights
 
@@ -28,7 +28,7 @@ def test_each_row_meets_the_expert_that_it_chose(sizes, flags, tokens, dtype):
     symmetric, input_scale, int8, tiled = flags
     weights, weight, height = stack(*sizes, symmetric=symmetric, input_scale=input_scale)
     x, index = torch.randn(tokens, sizes[2]).to(dtype), torch.randint(sizes[0], (tokens,))
-    y = expert_linear(x, (ops if tiled else reference).to_resident(weight), index, height, int8)
+    y = expert_linear(x, (ops.to_resident if tiled else resident.to_stream)(weight), index, height, int8)
     assert y.shape == (tokens, height) and not y[:, sizes[1] :].any()
     for number, each in enumerate(weights):
         assert_product(y[index == number, : sizes[1]], x[index == number], each, int8=int8)

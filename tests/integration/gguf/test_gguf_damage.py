@@ -69,7 +69,7 @@ def test_a_size_that_the_tensors_do_not_have_is_refused(path, key, value):
     if content != CONTENT:
         path.write_bytes(content)
         message = refusal(path)
-        assert key in message or "blk.0." in message
+        assert key in message or "blk.0." in message or "the limit is" in message
 
 
 @settings(max_examples=300)

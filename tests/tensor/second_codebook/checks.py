@@ -8,7 +8,7 @@ import torch
 from support.models import logits, quantize, relative_error
 
 from hf_quant_plugin import export, report
-from hf_quant_plugin.exports.exporting import FORMATS
+from hf_quant_plugin.formats import exporters
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.backends import BACKENDS
 from hf_quant_plugin.kernels.cpu import backend as cpu_backend
@@ -88,7 +88,7 @@ def test_every_kernel_refuses_it(models):
             run()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", exporters())
 def test_every_exporter_refuses_it(models, tmp_path, format):
     if format == "onnx":
         pytest.importorskip("onnxruntime")
