@@ -52,4 +52,4 @@ def test_gptq_meets_a_bound_on_a_real_model():
     config = QuantConfig(method="gptq", calibration=[seen], calibration_length=256)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assert evaluate(model, dense, [unseen], windows=2, window_length=256).kl < 0.0
+    assert evaluate(model, dense, unseen, windows=2, window_length=256).kl < 0.0
