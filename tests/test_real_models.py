@@ -49,7 +49,11 @@ def test_gptq_meets_a_bound_on_a_real_model():
     """It calibrates on one part of a text, and is scored on another."""
     name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", (ROOT / "LICENSE").read_text("utf-8")
     seen, unseen = text[: len(text) * 2 // 3], text[len(text) * 2 // 3 :]
-    config = QuantConfig(method="gptq", calibration=[seen], calibration_length=256)
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    assert evaluate(model, dense, unseen, windows=2, window_length=256).kl < 0.0
+
+    def kl_of(**options):
+        config = QuantConfig(**options)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=config)
+        return evaluate(model, dense, unseen, windows=2, window_length=256).kl
+
+    assert kl_of(method="gptq", calibration=[seen], calibration_length=256) < min(0.14, 0.6 * kl_of(method="rtn"))

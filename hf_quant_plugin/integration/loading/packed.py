@@ -39,7 +39,9 @@ class PackedLoading(Loading):
                 "If they are dense, remove quantization_config from config.json."
             )
         self._expect_dense(declared, packed_layers=layers)
-        self.reasons = make_plan(model, self.config, self.found).reasons
+        packed = {*stacks, *(name for group in groups if not layers.keys().isdisjoint(group) for name in group)}
+        reasons = make_plan(model, self.config, self.found).reasons
+        self.reasons = {name: reason for name, reason in reasons.items() if name not in packed}
         self._install_layers(groups, layers)
         self._install_stacks(stacks)
 

@@ -68,6 +68,14 @@ class _OldSettings:
     def convert_rope_params_to_dict(self, **kwargs: object) -> Settings:
         return kwargs
 
+    def to_dict(self) -> Settings:
+        """Keeps each part's `model_type` as it was given, since some code checks it. The library saves the class's."""
+        settings: Settings = super().to_dict()  # type: ignore[misc]
+        for name, part in vars(self).items():
+            if isinstance(part, PretrainedConfig) and isinstance(saved := settings.get(name), dict):
+                saved["model_type"] = part.model_type
+        return settings
+
     def standardize_rope_params(self) -> None:
         """`rope_parameters` is in the standard form already."""
 

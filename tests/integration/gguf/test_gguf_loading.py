@@ -22,7 +22,7 @@ from support.gguf_files import (
 from support.models import relative_error
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, report
 from hf_quant_plugin.formats.gguf import tensors as reading
 from hf_quant_plugin.formats.gguf.block_types import EXACT_SCHEMES
 from hf_quant_plugin.formats.gguf.header import read_header
@@ -47,6 +47,7 @@ def test_every_type_in_one_file_gives_the_logits_of_llama_cpp(caplog, monkeypatc
     assert model.lm_head.quant is model.model.embed_tokens.quant
     assert sum(each.nbytes for each in model.parameters()) <= 1.05 * header.bytes_by_type().total()
     assert not caplog.text
+    assert [layer.name for layer in report(model).layers if layer.reason] == []
 
 
 @pytest.mark.parametrize("path", [EVERY_TYPE, EXPERTS], ids=lambda path: path.stem)

@@ -122,6 +122,12 @@ with torch.no_grad():
     assert torch.equal(load_file(tmp_path / "found")["logits"], logits(model))
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="configs are left as they are on transformers 4")
+def test_a_save_keeps_the_model_type_that_a_part_was_given(tmp_path):
+    load(publish(tmp_path / "relic", part_config={"model_type": "other"}), bits=8).save_pretrained(tmp_path / "saved")
+    assert load(tmp_path / "saved").config.part_config.model_type == "other"
+
+
 @pytest.mark.parametrize("model_class", ["ReadsTheSettings", "LoadsItself"])
 def test_a_loader_of_its_own_quantizes_and_reloads(tmp_path, model_class):
     model = load(publish(tmp_path / model_class, model_class), bits=8)
