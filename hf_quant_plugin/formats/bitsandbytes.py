@@ -127,7 +127,7 @@ def _measure(layer: StoredLayer) -> Sizes:
 
 def _check_table(layer: StoredLayer, tensors: Mapping[str, Tensor], leaf: str, usual: tuple[float, ...]) -> None:
     table = tensors[leaf]
-    if not torch.allclose(table.float(), torch.tensor(usual).to(table.dtype).float(), rtol=0, atol=_TABLE_TOLERANCE):
+    if not torch.allclose(table.float(), torch.tensor(usual, dtype=table.dtype).float(), rtol=0, atol=_TABLE_TOLERANCE):
         raise ValueError(f"{layer.key(leaf)} is not bitsandbytes' own table of levels. The checkpoint is damaged.")
 
 

@@ -89,7 +89,7 @@ def _decode(layer: StoredLayer, sizes: Sizes, tensors: Mapping[str, Tensor]) -> 
         return decoding.scaled_weight(codes, tensors["scales"], sizes, group_offset=offset)
     if sizes.codebook == "mxfp8":
         return float_layers.decode_fp8(layer, sizes, tensors, "weight", "scales")
-    factor = torch.ones(1) if sizes.codebook == "nvfp4" else None
+    factor = torch.ones(1, dtype=torch.float32) if sizes.codebook == "nvfp4" else None
     if "global_scale" in layer:
         decoding.check_finite(layer.name, tensors, "global_scale")
         factor = tensors["global_scale"].float() / _NVFP4_LARGEST

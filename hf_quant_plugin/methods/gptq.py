@@ -52,7 +52,7 @@ def _invert(lower: Tensor) -> None:
     """Inverts a triangular matrix in place, by halves. That is a third of the work of solving for the identity."""
     solve, half = partial(torch.linalg.solve_triangular, upper=False), len(lower) // 2
     if half < _COLUMNS_AT_ONCE:
-        lower.copy_(solve(lower, torch.eye(len(lower), device=lower.device)))
+        lower.copy_(solve(lower, torch.eye(len(lower), dtype=lower.dtype, device=lower.device)))
         return
     first, corner, last = lower[:half, :half], lower[half:, :half], lower[half:, half:]
     corner.copy_(solve(first, corner, left=False))

@@ -69,10 +69,12 @@ def test_lora_trains_and_the_result_reloads_exactly(name, tmp_path):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_FORMATS)
-def test_it_runs_with_the_default_options(name):
-    model = load(OTHER_FORMATS[name], dtype="auto", quantization_config=QuantConfig())
+def test_in_16_bits_it_has_the_same_weights_and_runs_with_the_default_options(name):
+    """While a model loads, torch's default dtype is the model's."""
+    model = load(OTHER_FORMATS[name], dtype=torch.bfloat16, quantization_config=QuantConfig())
+    weights = stored_weights(imported(OTHER_FORMATS[name]))
+    assert all(weight.equals(weights[layer]) for layer, weight in stored_weights(model).items())
     assert error_of(model, name) < 0.1
 
 

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from support.foreign import stored_weights
 from support.gguf_files import (
     EVERY_TYPE,
     EXPECTED,
@@ -60,6 +61,11 @@ def test_it_reloads_exactly_without_the_file(path, tmp_path):
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", quantization_config=EXACT)
     assert torch.equal(outputs(reloaded), outputs(model))
     assert reloaded.generation_config.eos_token_id == 2
+
+
+def test_the_models_dtype_changes_no_packed_weight():
+    narrow, wide = (stored_weights(open_packed(EVERY_TYPE, dtype=dtype)) for dtype in (torch.bfloat16, torch.float32))
+    assert all(weight.equals(wide[layer]) for layer, weight in narrow.items())
 
 
 def test_lora_trains_and_its_adapter_reloads(tmp_path):
