@@ -34,12 +34,18 @@ class Ladder(NamedTuple):
     levels: Tensor  # fp32
     codes: Tensor  # uint8: the code of each level
     midpoints: Tensor  # between neighbouring levels
+    by_high_bits: Tensor  # the nearest level for each value of an fp32's upper 16 bits, counted from -32768
 
     def nearest_rung(self, values: Tensor) -> Tensor:
         return torch.bucketize(values.contiguous(), self.midpoints)
 
     def round(self, values: Tensor) -> Tensor:
         return self.levels.take(self.nearest_rung(values))
+
+    def round_roughly(self, values: Tensor) -> Tensor:
+        """Is several times as fast as `round`, but may pick the other level within 0.4% of a midpoint."""
+        cells = (values.contiguous().view(torch.int32) >> 16).add_(1 << 15)
+        return self.by_high_bits.index_select(0, cells.flatten()).view_as(values)
 
     def encode(self, values: Tensor) -> Tensor:
         return self.codes.take(self.nearest_rung(values))
@@ -60,7 +66,10 @@ def ladder_of(codebook: str, bits: int, device: torch.device) -> Ladder:
                 code_of.setdefault(value, code)  # and -0.0 is left out, as it equals 0.0
         levels = torch.tensor(sorted(code_of), dtype=torch.float32, device=device)
         codes = torch.tensor([code_of[value] for value in sorted(code_of)], dtype=torch.uint8, device=device)
-        return Ladder(levels, codes, (levels[1:] + levels[:-1]) / 2)
+        midpoints = (levels[1:] + levels[:-1]) / 2
+        cells = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32, device=device)
+        centres = (cells << 16 | 1 << 15).view(torch.float32)
+        return Ladder(levels, codes, midpoints, levels[torch.bucketize(centres, midpoints)])
 
 
 def formula_of(codebook: str) -> Formula:
@@ -136,7 +145,7 @@ def _search_scales(
 
     def levels_at(scale: Tensor) -> tuple[Tensor, Tensor]:
         ratio = (scale * reciprocal(widest))[..., None]
-        return ladder.round(values * reciprocal(ratio)), ratio
+        return ladder.round_roughly(values * reciprocal(ratio)), ratio
 
     def keep_better(scale: Tensor, best: Tensor, least: Tensor) -> tuple[Tensor, Tensor]:
         levels, ratio = levels_at(scale)
