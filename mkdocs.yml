@@ -16,6 +16,7 @@ nav:
       - data.md
       - fine-tuning.md
       - import-export.md
+      - gguf.md
       - onnx.md
       - migrating.md
   - Models and hardware:
