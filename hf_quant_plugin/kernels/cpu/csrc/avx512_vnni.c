@@ -1,4 +1,5 @@
-/* AVX-512 VNNI, on vectors of 256 bits, which fit a tile. It gives the same results as AVX2, to the bit.
+/* AVX-512 VNNI. A vector of 256 bits fits a tile, and wide_panels.h takes two tiles in 512.
+ * It gives the same results as AVX2, to the bit.
  * Only these functions are compiled for it; detect.c decides if they run. */
 #include "internal.h"
 
@@ -10,6 +11,10 @@
 #else
 #pragma GCC target("avx2,fma,f16c,avx512f,avx512vl,avx512bw,avx512vnni,prefer-vector-width=256")
 #endif
+
+/* A Xeon keeps more loads in flight for its L2 cache than for its L1. */
+#define PREFETCH_HINT _MM_HINT_T1
+#define PREFETCH_BYTES 4096
 
 #include "x86.h"
 
@@ -31,6 +36,7 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
     return _mm256_cvtepi32_ps(sums);
 }
 
+#define WIDE_PANELS
 #include "routines.h"
 #include "vectors.h"
 

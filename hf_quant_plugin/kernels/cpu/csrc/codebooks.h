@@ -172,13 +172,13 @@ HQ_INLINE void add_dense_products(floats (*values)[2], const float *x, int64_t c
 /* A panel times every row of fp32 x. Each segment is decoded once, for all the rows. */
 static void codebook_panel_exact(const matmul *job, const panel *p, floats (*sums)[2]) {
     const int64_t in = job->w->in, rows = job->call.rows;
-    floats values[SEGMENT_INPUTS + 4][2];
+    HQ_CACHE_ALIGNED floats values[SEGMENT_INPUTS + 4][2];
     for (int64_t i = 0; i < p->segments; i++) {
         const segment *s = job->segments + p->first_segment + i;
         const float *x = (const float *)job->prepared + s->begin;
         const int64_t count = s->end - s->begin;
         segment_values(job, p, i, values);
-        int64_t row = 0;
+        int64_t row = wide_dense(values + s->begin % 4, x, count, in, sums, rows);
         for (; row + 4 <= rows; row += 4) add_dense_products(values + s->begin % 4, x + row * in, count, in, sums + row, 4);
         for (; row < rows; row++) add_dense_products(values + s->begin % 4, x + row * in, count, in, sums + row, 1);
     }
@@ -199,7 +199,7 @@ static void multiply_codebook_panel(const matmul *job, const int64_t *tiles, pan
         codebook_panel_exact(job, p, sums);
         return;
     }
-    int64_t row = 0;
+    int64_t row = wide_int8(job, p, sums);
     for (; row + 4 <= job->call.rows; row += 4) codebook_panel_rows(job, p, row, sums + row, 4);
     for (; row < job->call.rows; row++) codebook_panel_rows(job, p, row, sums + row, 1);
 }

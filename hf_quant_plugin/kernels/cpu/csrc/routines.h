@@ -18,7 +18,15 @@
 #define PANEL_STEPS (PANEL_SEGMENTS * SEGMENT_INPUTS / 4 + 16)
 /* Up to this many rows, unpacking again for each row beats going through a panel. */
 #define DIRECT_ROWS 3
+#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES 1024
+#endif
+
+#ifdef WIDE_PANELS
+#define HQ_CACHE_ALIGNED _Alignas(64)
+#else
+#define HQ_CACHE_ALIGNED
+#endif
 
 HQ_INLINE void read_values(const void *from, int64_t at, hq_dtype dtype, int64_t count, float *to) {
     const uint16_t *halves = (const uint16_t *)from + at;
@@ -199,7 +207,7 @@ HQ_INLINE void direct_as(const matmul *job, int64_t tile, int64_t row, int bits)
 
 /* Some segments of two tiles, with one code to a byte. */
 typedef struct {
-    bytes codes[PANEL_STEPS][2];
+    HQ_CACHE_ALIGNED bytes codes[PANEL_STEPS][2];
     floats scale[PANEL_SEGMENTS][2], zero[PANEL_SEGMENTS][2], offset[PANEL_SEGMENTS][2];
     int64_t first_segment, segments, first_step;
 } panel;
@@ -306,6 +314,13 @@ HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats
         panel_int8(job, p, row, sums, rows, 8, 0);
 }
 
+#ifdef WIDE_PANELS
+#include "wide_panels.h"
+#else
+#define wide_int8(...) 0
+#define wide_dense(...) 0
+#endif
+
 #include "scales.h"
 
 #include "codebooks.h"
@@ -324,7 +339,7 @@ static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
             multiply_codebook_panel(job, tiles, &p, sums);
             continue;
         }
-        int64_t row = 0;
+        int64_t row = job->call.int8 ? wide_int8(job, &p, sums) : 0;
         for (; row + 4 <= rows; row += 4) panel_rows(job, &p, row, sums + row, 4);
         for (; row < rows; row++) panel_rows(job, &p, row, sums + row, 1);
     }

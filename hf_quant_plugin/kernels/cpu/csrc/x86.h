@@ -4,7 +4,10 @@ typedef __m256i bytes;
 typedef __m256i dots;
 typedef __m256 floats;
 
-HQ_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *)address, _MM_HINT_T0); }
+#ifndef PREFETCH_HINT
+#define PREFETCH_HINT _MM_HINT_T0
+#endif
+HQ_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *)address, PREFETCH_HINT); }
 
 HQ_INLINE floats floats_load(const float *from) { return _mm256_loadu_ps(from); }
 HQ_INLINE void floats_store(float *to, floats v) { _mm256_storeu_ps(to, v); }
