@@ -50,7 +50,7 @@ def main() -> None:
     dense = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
     file = gguf_of(dense, "Q4_K_M")
     runners = {
-        PEER: LlamaCpp(file).generate,
+        PEER: LlamaCpp(file, flash_attention=True).generate,
         "the same file": open_packed(file.parent, gguf_file=file.name, dtype=dense.dtype),
         **{name: open_packed(cached(args.model, name), dtype=dense.dtype) for name in MADE},
     }

@@ -60,10 +60,10 @@ def gguf_of(dense: Any, kind: str) -> Path:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flash_attention: bool = False) -> None:
         threads = torch.get_num_threads()
         self.model = llama_cpp.Llama(
-            str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+            str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False
         )
         self.vocabulary = self.model.n_vocab()
 

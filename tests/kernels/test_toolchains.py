@@ -134,4 +134,4 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
         "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
     )
     tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py")]
-    assert str(copy) in run_python("-c", script, *tests, env=environment)
+    assert str(copy) in run_python("-c", script, *tests, env=environment, cwd=tmp_path)
