@@ -7,6 +7,7 @@ first, and passes on any call that does not involve a `QuantConfig`.
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from json import JSONDecodeError
 from typing import Any, TypeAlias
 
@@ -20,7 +21,7 @@ from ..compat.loader import HAS_CONVERSIONS
 from ..config import QUANT_METHOD, QuantConfig, merge_configs
 from ..formats.foreign import CONFIG_KEYS, FORMATS, embedded_settings, is_importable, understand
 from ..formats.native import read_index
-from ..formats.settings import Settings
+from ..formats.settings import Foreign, Settings
 from . import side_files
 from .checks import already_quantized
 from .importing import ImportingQuantizer
@@ -108,29 +109,35 @@ def _find_weights(original: Callable[..., _FilesAndIndex], *args: object, **kwar
     quantizer = call.get("hf_quantizer")
     if not isinstance(quantizer, Quantizer):
         return original(*args, **kwargs)
-    if not isinstance(quantizer, ImportingQuantizer):
-        try:
+    try:
+        if isinstance(quantizer, ImportingQuantizer) and not call.get("variant"):
+            files, index = _find_foreign_weights(partial(original, *args, **kwargs), quantizer.foreign)
+        else:
             files, index = original(*args, **kwargs)
-        except (JSONDecodeError, UnicodeDecodeError, KeyError) as error:
-            raise ValueError(
-                f"The index of this checkpoint's shards, such as model.safetensors.index.json, is truncated or damaged "
-                f"({error!r:.200}). Copy or download it again."
-            ) from error
-        if not HAS_CONVERSIONS and files and str(files[0]).endswith(".safetensors"):
-            read_index(files[:1])  # version 4 opens this file next, and does not name it if that fails
-        return files, index
-    if kwargs.get("transformers_explicit_filename") or call.get("variant"):
-        return original(*args, **kwargs)
+    except (JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        raise ValueError(
+            f"The index of this checkpoint's shards, such as model.safetensors.index.json, is truncated or damaged "
+            f"({error!r:.200}). Copy or download it again."
+        ) from error
+    if not HAS_CONVERSIONS and files and str(files[0]).endswith(".safetensors"):
+        read_index(files[:1])  # version 4 opens this file next, and does not name it if that fails
+    return files, index
+
+
+def _find_foreign_weights(find: "partial[_FilesAndIndex]", foreign: Foreign) -> _FilesAndIndex:
+    """Tries the names that other libraries use, if `find` comes up with none of the usual ones."""
+    if find.keywords.get("transformers_explicit_filename"):
+        return find()
     with suppress(OSError):
-        files, index = original(*args, **kwargs)
+        files, index = find()
         if all(files or ()):  # offline, version 4 gives [None]
             return files, index
-    path = side_files.other_weights(current_request(), quantizer.foreign)
+    path = side_files.other_weights(current_request(), foreign)
     if path is None:
-        return original(*args, **kwargs)  # for its error
+        return find()  # for its error
     if path.suffix != ".json":
         return [str(path)], None
-    return original(*args, **{**kwargs, "transformers_explicit_filename": path.name})
+    return find(transformers_explicit_filename=path.name)
 
 
 def quant_method_of(config: object) -> str | None:

@@ -17,12 +17,12 @@ TEXT, ARRAY = gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY
 
 
 def add_tokenizer(metadata):
-    """The saved files have no merges. This gives a token to each printable character, and to one pair."""
+    """The saved files have no merges. This gives a token to each printable character, and to two pairs."""
     count = len(metadata["tokenizer.ggml.tokens"][0])
-    tokens = ["<pad>", "<s>", "</s>", "ab", "Ġ", "Ċ", *map(chr, range(33, 127))]
+    tokens = ["<pad>", "<s>", "</s>", "ab", "Ġ", "Ċ", "cd", *map(chr, range(33, 127))]
     tokens += [f"<{number}>" for number in range(len(tokens), count)]
     metadata["tokenizer.ggml.tokens"] = tokens[:count], [ARRAY, TEXT]
-    metadata["tokenizer.ggml.merges"] = ["a b"], [ARRAY, TEXT]
+    metadata["tokenizer.ggml.merges"] = ["a b", "c d"], [ARRAY, TEXT]
     metadata["tokenizer.ggml.token_type"] = [3] * 3 + [1] * (count - 3), [ARRAY, gguf.GGUFValueType.INT32]
     metadata["tokenizer.chat_template"] = "{% for turn in messages %}{{ turn.content }};{% endfor %}", [TEXT]
 

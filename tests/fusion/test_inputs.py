@@ -8,6 +8,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 from support.fusing import EXACT, assert_close, native_calls
 from support.models import IDS, load, logits, quantize, relative_error
 from torch import nn
@@ -255,6 +256,8 @@ ODD_ARGUMENTS = {
 
 @pytest.mark.parametrize("name", ODD_ARGUMENTS)
 def test_an_unusual_argument_gives_the_unfused_result_and_does_not_end_fusion(blocks, name):
+    if name == "a sparse mask" and transformers.__version__ < "5":
+        pytest.skip("transformers 4 slices the mask, which a sparse one does not allow")
     pair, hidden = blocks("eager"), torch.randn(BATCH, 3, WIDTH)
     arguments = {"hidden": hidden, **ODD_ARGUMENTS[name]()}
     assert compare(pair, lambda _: {**arguments, "cache": DynamicCache()}) != "invalid"

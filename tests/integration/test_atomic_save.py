@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support.commands import contents
 from support.faults import before_each_step, failing_at_each_step, full_disk, states_after_a_kill, visible_files
 from support.models import IDS, load, logits, quantize
@@ -121,6 +122,7 @@ def test_a_rank_that_is_not_the_main_one_writes_no_file(old, new, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 has no such option")
 def test_a_distributed_checkpoint_is_refused(new, tmp_path):
     with pytest.raises(ValueError, match="Leave out distributed_checkpoint"):
         new.save_pretrained(tmp_path, distributed_checkpoint=True)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from support.foreign import OTHER_FORMATS, stored_weights
 from support.models import edited_copy, load, quantize, read_config, relative_error
@@ -46,6 +45,7 @@ def test_it_opens_packed_and_gives_its_own_librarys_logits(name):
 
 @pytest.mark.parametrize("name", EACH)
 def test_lora_trains_and_the_result_reloads_exactly(name, tmp_path):
+    peft = pytest.importorskip("peft")
     base, ids = imported(OTHER_FORMATS[name]), expected_of(name)["input_ids"]
     base.save_pretrained(tmp_path / "base")
     assert "quantization" not in read_config(tmp_path / "base")
@@ -54,7 +54,7 @@ def test_lora_trains_and_the_result_reloads_exactly(name, tmp_path):
     assert weights.keys() == stored_weights(base).keys()
     assert all(weight.equals(weights[layer]) for layer, weight in stored_weights(base).items())
 
-    model = get_peft_model(base, LoraConfig(r=4, target_modules=["q_proj", "o_proj", "c_attn"])).train()
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj", "c_attn"])).train()
     optimizer, losses = torch.optim.Adam((p for p in model.parameters() if p.requires_grad), lr=0.02), []
     for _ in range(4):
         optimizer.zero_grad()
@@ -65,7 +65,7 @@ def test_lora_trains_and_the_result_reloads_exactly(name, tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     for reopened in (again, imported(OTHER_FORMATS[name])):
         assert torch.equal(
-            run(PeftModel.from_pretrained(reopened, tmp_path / "adapter"), name), run(model.eval(), name)
+            run(peft.PeftModel.from_pretrained(reopened, tmp_path / "adapter"), name), run(model.eval(), name)
         )
 
 

@@ -95,7 +95,7 @@ def test_each_method_packs_it_with_its_embeddings(relic, method):
 
 def test_the_report_lists_the_repairs(relic):
     repairs = " ".join(report(load(relic, bits=8)).repairs)
-    named = ["is_torch_fx_available", "inv_freq", "sharpness", "post_init", "get_input_embeddings"]
+    named = ["_expand_mask", "inv_freq", "sharpness", "post_init", "get_input_embeddings"]
     named += ["rope_scaling", "max_length", "get_head_mask", "tied"] if transformers.__version__ >= "5" else []
     assert [name for name in named if name not in repairs] == []
 
@@ -114,7 +114,7 @@ def test_a_save_carries_all_its_code_to_a_new_process(tmp_path):
     assert {path.name for path in (tmp_path / "saved").glob("*.py")} == {path.name for path in CODE.glob("*.py")}
     program = f"""
 import hf_quant_plugin, safetensors.torch, torch, transformers
-model = transformers.AutoModel.from_pretrained("saved", trust_remote_code=True)
+model = transformers.AutoModelForCausalLM.from_pretrained("saved", trust_remote_code=True)
 with torch.no_grad():
     safetensors.torch.save_file({{"logits": model(torch.tensor({IDS.tolist()})).logits}}, "found")
 """
