@@ -23,6 +23,7 @@ with torch.no_grad():
 """
 
 
+@pytest.mark.slow
 def test_the_example_uploads_an_adapter_that_loads_onto_its_uploaded_base(tiny, tmp_path):
     pytest.importorskip("trl")
     folder = edited_copy(tiny(), tmp_path / "dense")

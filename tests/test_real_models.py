@@ -19,6 +19,7 @@ def test_the_quick_start_answers_on_the_c_kernel(capsys):
     assert "Paris" in output and f"cpu-{cpu.ISAS[0]}" in output
 
 
+@pytest.mark.slow
 def test_the_saved_model_example_reloads_exactly(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(ROOT / "examples" / "save_and_reload.py")
@@ -31,6 +32,7 @@ def test_the_calibration_example_meets_its_size():
     assert found.method == "gptq" and 4.4 < found.bits_per_weight <= 4.5
 
 
+@pytest.mark.slow
 def test_the_default_beats_rounding_on_a_real_model():
     def load(config=None):
         name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -35,6 +35,7 @@ def counting(monkeypatch, module, name):
     return calls
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bytes(tiny, tmp_path, monkeypatch, pytestconfig):
     killed = subprocess.run([sys.executable, "-c", KILLED, tiny(), tmp_path], cwd=pytestconfig.rootpath / "tests")
     assert abs(killed.returncode) == signal.SIGTERM

@@ -34,6 +34,7 @@ def test_help_and_inspect_import_neither_torch_nor_transformers(quantized):
         assert "click" in modules and not modules & {"torch", "transformers", "huggingface_hub"}
 
 
+@pytest.mark.slow
 def test_the_launcher_registers_all_that_importing_the_package_does(quantized):
     run_python("-m", "_hf_quant", "export", quantized, "out", "--format", "gptq")  # it loads both formats
     assert loaded(Path("out")) == loaded(quantized)

@@ -1,6 +1,7 @@
 import os
 import re
 
+import pytest
 from safetensors.torch import save_file
 from support.mock_hub import TOKEN, mock_hub
 from support.models import IDS, logits, quantize, run_python
@@ -23,6 +24,7 @@ with torch.no_grad():
 """
 
 
+@pytest.mark.slow
 def test_a_pushed_model_loads_back_by_the_code_on_its_card(tiny, tmp_path):
     save_file({"ids": IDS, "logits": logits(quantize(tiny(), embedding_bits=8))}, tmp_path / "expected")
     with mock_hub() as hub:
