@@ -4,6 +4,7 @@ The names below are the public interface. Everything else is private.
 """
 
 from .config import QuantConfig
+from .exports.exporting import check_load as _check_load
 from .exports.exporting import export
 from .integration.install import install as _install
 from .reports.evaluation import evaluate
@@ -11,4 +12,4 @@ from .reports.reporting import report
 
 __all__ = ["QuantConfig", "evaluate", "export", "report"]
 
-_install()
+_install(_check_load)

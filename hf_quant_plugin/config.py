@@ -3,7 +3,7 @@
 import copy
 import difflib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
@@ -19,8 +19,9 @@ from .methods import (
     METHODS,
     method_traits,
 )
+from .methods.ggml_types import GGML_TYPES, MIXES, is_ggml, type_for_bits
 from .tensor.codebooks import CODEBOOKS
-from .tensor.scheme import UNIFORM, Scheme
+from .tensor.scheme import AFFINE, UNIFORM, Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
 FORMAT_VERSION = 2  # the newest that this release reads
@@ -33,7 +34,15 @@ MAX_PATTERN_LENGTH = 1_000
 _SAVED = ("method", "codebook", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
 _SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
 _RUN_TIME = ("fuse", "int8_activations")
-_WHILE_QUANTIZING = ("calibration", "tokenizer", "work_dir", "awq_results", "scale_only")
+_WHILE_QUANTIZING = (
+    "calibration",
+    "tokenizer",
+    "work_dir",
+    "awq_results",
+    "scale_only",
+    "export_format",
+    "export_template",
+)
 _OPTIONS = (*_SAVED, *_SAVED_WITH_DATA, *_RUN_TIME, *_WHILE_QUANTIZING)
 
 
@@ -48,8 +57,9 @@ class QuantConfig(QuantizationConfigMixin):
     Args:
         method: `"rtn"`, `"hqq"` or `"sinq"`, which need no data; `"awq"`, `"gptq"` or `"tuned"`, which do.
             `"auto"` is `"gptq"` with `calibration`, and otherwise `"sinq"`, or `"rtn"` with a `codebook`.
-        codebook: What a code stands for: `"uniform"`, `"nf4"`, `"fp8"`, `"mxfp4"` or `"nvfp4"`. Where it has its
-            own `bits` or `group_size`, those are the defaults.
+        codebook: What a code stands for: `"uniform"`, `"nf4"`, `"fp8"`, `"mxfp4"`, `"nvfp4"`, MLX's `"affine"`,
+            a ggml type such as `"q4_k"`, or a mix of llama.cpp's such as `"q4_k_m"`. Where it has its own `bits` or
+            `group_size`, those are the defaults.
         bits: 1 to 8.
         group_size: Inputs for each scale; -1 is one group for each row. The last group may be short.
         symmetric: Store no zero points.
@@ -66,6 +76,9 @@ class QuantConfig(QuantizationConfigMixin):
         work_dir: Where a long run keeps its progress, spilled activations and AWQ results. Not saved.
         awq_results: A file of AWQ search results to apply, from `work_dir` or from llm-awq. Not saved.
         scale_only: Fold AWQ's scales, but leave an ordinary dense model.
+        export_format: Where the result will go, as `export` names it. Options left unset get the most accurate
+            values that this format holds, and what it cannot hold is refused before the work. Not saved.
+        export_template: For `"gguf"`, the `template` of `export`. Not saved.
         fuse: Run blocks, attention and MLPs fused, where a probe shows the same result. Not saved.
         int8_activations: Let the CPU kernel round activations to int8 in inference. Not saved.
     """
@@ -98,6 +111,8 @@ class QuantConfig(QuantizationConfigMixin):
         work_dir: str | os.PathLike[str] | None = None,
         awq_results: str | os.PathLike[str] | None = None,
         scale_only: bool = False,
+        export_format: str | None = None,
+        export_template: str | os.PathLike[str] | None = None,
         fuse: bool = True,
         int8_activations: bool = True,
         **header: object,
@@ -110,11 +125,11 @@ class QuantConfig(QuantizationConfigMixin):
         self.symmetric = _parse_flag("symmetric", symmetric)
         self.skip = _parse_skip(skip)
         self.overrides = _parse_overrides(overrides)
-        self.codebook = _parse_codebook("codebook", codebook)
+        self.codebook = _parse_codebook("codebook", codebook, (*CODEBOOKS, *MIXES))
         given: dict[str, int] = {
             name: getattr(self, name) for name in ("bits", "group_size") if name in self._given_options
         }
-        scheme = _change_scheme(Scheme(self.bits, self.group_size), {"codebook": self.codebook, **given}, "")
+        scheme = _change_scheme(Scheme(self.bits, self.group_size), {"codebook": _main_codebook(self), **given}, "")
         self.bits, self.group_size = scheme.bits, scheme.group_size
         for pattern, changes in (self.overrides or {}).items():
             _change_scheme(scheme, changes, f"overrides[{pattern!r}]: ")
@@ -129,6 +144,8 @@ class QuantConfig(QuantizationConfigMixin):
         self.work_dir = _parse_path("work_dir", work_dir)
         self.awq_results = _parse_path("awq_results", awq_results)
         self.scale_only = _parse_flag("scale_only", scale_only)
+        self.export_format = export_format  # it is checked with the table of formats, as a load starts
+        self.export_template = _parse_path("export_template", export_template)
         self.fuse = _parse_flag("fuse", fuse)
         self.int8_activations = _parse_flag("int8_activations", int8_activations)
 
@@ -175,10 +192,21 @@ def format_version(config: QuantConfig) -> int:
     return 1 if list_codebooks(config) == {UNIFORM} else 2
 
 
+def _main_codebook(config: QuantConfig) -> str:
+    return MIXES.get(config.codebook, config.codebook)
+
+
+def packs_vocabulary(config: QuantConfig) -> bool:
+    """Whether the embeddings and the head are quantized, as they are in any GGUF file."""
+    is_for_gguf = config.codebook in MIXES or (config.export_format == "gguf" and is_ggml(config.codebook))
+    return is_for_gguf or config.embedding_bits is not None
+
+
 def list_codebooks(config: QuantConfig) -> set[str]:
     """Returns the codebook of a config and those of its overrides."""
     overrides = (_parse_overrides(config.overrides) or {}).values()
-    return {config.codebook, *(str(changes.get("codebook", config.codebook)) for changes in overrides)}
+    main = _main_codebook(config)
+    return {main, *(str(changes.get("codebook", main)) for changes in overrides)}
 
 
 def as_saved(config: QuantConfig) -> QuantConfig:
@@ -192,6 +220,19 @@ def without_options(config: QuantConfig, *names: str) -> QuantConfig:
     copied.__dict__.update(_get_options(QuantConfig(), names))
     copied._given_options = config._given_options - set(names)
     return copied
+
+
+def is_given(config: QuantConfig, name: str) -> bool:
+    """Whether an option was passed, or has been set since."""
+    return name in config._given_options or getattr(config, name) != getattr(QuantConfig(), name)
+
+
+def with_options(config: QuantConfig, **options: Any) -> QuantConfig:
+    """A copy that is as if `options` had been passed too."""
+    given = _get_options(config, [name for name in _OPTIONS if name == "calibration" or is_given(config, name)])
+    changed = QuantConfig(**given | options)
+    changed._given_options = config._given_options | set(options)
+    return changed
 
 
 def resolve_defaults(config: QuantConfig, pre_quantized: bool) -> QuantConfig:
@@ -239,10 +280,13 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
         raise ValueError("target_bits cannot go with awq_results or scale_only.")
     if config.work_dir is not None and not needs_data(config):
         raise ValueError("work_dir is for a run with calibration. Leave it out.")
-    if has_target and config.codebook != UNIFORM:
+    if has_target and config.codebook not in (UNIFORM, AFFINE, *GGML_TYPES):
         raise ValueError(
-            f"target_bits chooses among uniform codes, and codebook is {config.codebook!r}. Leave one out."
+            f"target_bits chooses among uniform codes or ggml's types, and codebook is {config.codebook!r}. "
+            "Leave one out."
         )
+    if is_ggml(config.codebook) and config.embedding_bits:
+        type_for_bits("embedding_bits", config.embedding_bits)
     for codebook in sorted(list_codebooks(config)):
         _check_method_makes(method, codebook)
 
@@ -268,10 +312,8 @@ def merge_configs(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
             raise ValueError(f"{name} was passed, but the checkpoint is already quantized. Use the original model.")
     stored = _get_options(saved, _SAVED + _SAVED_WITH_DATA)
     wanted = _get_options(passed, _SAVED + _SAVED_WITH_DATA)
-    defaults = QuantConfig()
     for name in stored:
-        is_given = name in passed._given_options or wanted[name] != getattr(defaults, name)
-        if is_given and wanted[name] not in (stored[name], "auto"):
+        if is_given(passed, name) and wanted[name] not in (stored[name], "auto"):
             raise ValueError(
                 f"{name}={wanted[name]!r} was passed, but the checkpoint is already quantized with "
                 f"{name}={stored[name]!r}. Leave {name} out, or quantize the original model."
@@ -293,14 +335,25 @@ def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
 
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:
     """The scheme of the weight that goes by `names`. A tied weight has several."""
-    scheme = Scheme(config.bits, config.group_size, config.symmetric, config.codebook)
+    scheme = Scheme(config.bits, config.group_size, config.symmetric, _main_codebook(config))
     if is_embedding and config.embedding_bits:
-        scheme = _change_scheme(scheme, {"codebook": UNIFORM, "bits": config.embedding_bits}, "")
+        has_other_widths = scheme.codebook in (AFFINE, *GGML_TYPES)
+        family = {} if has_other_widths else {"codebook": UNIFORM}
+        scheme = _change_scheme(scheme, {**family, "bits": config.embedding_bits}, "")
     return _change_scheme(scheme, _override_for(config, names), "")
 
 
+def with_codebook(scheme: Scheme, codebook: str) -> Scheme:
+    return _change_scheme(scheme, {"codebook": codebook}, "")
+
+
 def _change_scheme(scheme: Scheme, changes: Mapping[str, Any], where: str) -> Scheme:
-    """Applies `changes`. A new codebook brings its own sizes, and it is an error for `changes` to contradict those."""
+    """Applies `changes`. A new codebook brings its own sizes, and it is an error for `changes` to contradict those.
+
+    Among ggml's types, other `bits` stand for the type of that width.
+    """
+    if scheme.codebook in GGML_TYPES and "codebook" not in changes and changes.get("bits", scheme.bits) != scheme.bits:
+        changes = {**changes, "codebook": type_for_bits(f"{where}bits", changes["bits"])}
     name = changes.get("codebook", scheme.codebook)
     old, new = CODEBOOKS[scheme.codebook], CODEBOOKS[name]
     if name != scheme.codebook:
@@ -363,10 +416,10 @@ def _parse_method(value: object) -> str:
     return value.lower()
 
 
-def _parse_codebook(option: str, value: object) -> str:
-    if not isinstance(value, str) or value.lower() not in CODEBOOKS:
+def _parse_codebook(option: str, value: object, choices: Collection[str] = CODEBOOKS) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
         raise ValueError(
-            f"{option} is {value!r:.80}; it must be one of {', '.join(CODEBOOKS)}.{suggestion(str(value), CODEBOOKS)}"
+            f"{option} is {value!r:.80}; it must be one of {', '.join(choices)}.{suggestion(str(value), choices)}"
         )
     return value.lower()
 

@@ -8,8 +8,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from ..methods.awq import clip_weight, search_clip, search_scale
-from ..methods.rtn import rtn
+from ..methods.awq import clip_weight, round_scaled, search_clip, search_scale
 from ..nn.convert import LINEAR_KINDS, matrix_shape
 from ..structure.blocks import input_groups
 from ..structure.folds import Fold, FoldFinder
@@ -163,4 +162,4 @@ def round_block(context: BlockContext, results: AwqResults, unfolded: Mapping[nn
             context.workspace.notes[name] = _NO_SITE
         if name in results.clips:
             weight = clip_weight(weight, results.clips[name].to(weight.device), scheme.group_size)
-        install(layer, replace(rtn(weight, scheme), input_scale=input_scale))
+        install(layer, replace(round_scaled(weight, scheme), input_scale=input_scale))

@@ -1,9 +1,11 @@
 """`target_bits`: measures what each layer's rounding costs, and chooses its width."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +16,16 @@ from ..config import QuantConfig, has_fixed_bits
 from ..data.samples import Inputs
 from ..methods import METHODS, Method
 from ..methods.allocation import Option, allocate
+from ..methods.ggml_types import GGML_TYPES
 from ..methods.gptq import factorise
 from ..methods.rtn import rtn
+from ..methods.widths import list_choices, signal_to_noise, stored_bits
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
 from ..structure.finite import not_finite_error
 from ..structure.roles import vocabulary_layers
 from ..tensor.groups import sum_groups
 from ..tensor.scheme import Scheme
-from ..tensor.weight import blank_weight
 from .experts import SplitExperts
 from .layers import LayerPlan, weight_matrix
 from .stand_in import predict
@@ -33,7 +36,6 @@ MEASURED_TOKENS = 4096
 _TOKENS_IN_OTHER_BATCH = 256
 # Squared rounding error falls by a factor of about four for each bit, so one measurement serves every width.
 _MEASURED_BITS = 4
-CHOSEN_WIDTHS = range(2, 9)
 # The most inputs of a layer whose correlations are measured.
 _SAMPLED_INPUTS = 600
 # No token counts for more than this many median ones. An attention sink's error is large, but it is the same in
@@ -48,8 +50,11 @@ class BitBudget:
 
 
 def _stored_bits(layer: nn.Module, scheme: Scheme, method: Method) -> int:
-    blank = blank_weight(*matrix_shape(layer), scheme, method.has_input_scale)
-    return 8 * sum(tensor.nbytes for tensor in blank.tensors().values())
+    return stored_bits(*matrix_shape(layer), scheme, method.has_input_scale)
+
+
+def _choices(layer: nn.Module, scheme: Scheme) -> list[Scheme]:
+    return list_choices(scheme, matrix_shape(layer)[1])
 
 
 def plan_budget(model: PreTrainedModel, config: QuantConfig, plan: LayerPlan, target: float) -> BitBudget:
@@ -65,14 +70,16 @@ def plan_budget(model: PreTrainedModel, config: QuantConfig, plan: LayerPlan, ta
         else:
             free[name] = scheme
     weights = sum(math.prod(matrix_shape(modules[name])) for name in plan.schemes)
-    narrowest = {name: replace(scheme, bits=CHOSEN_WIDTHS[0]) for name, scheme in free.items()}
+    narrowest = {name: _choices(modules[name], scheme)[0] for name, scheme in free.items()}
     least = fixed_bits + sum(_stored_bits(modules[name], scheme, method) for name, scheme in narrowest.items())
     if target * weights < least:
-        advice = "Raise it, or group_size."
+        is_ggml = any(scheme.codebook in GGML_TYPES for scheme in free.values())
+        advice = "Raise it. Rows that are not a multiple of 256 take 4.5." if is_ggml else "Raise it, or group_size."
+        width = "its smallest types" if is_ggml else "2 bits"
         if fixed_bits:
             advice += " Widths set by embedding_bits or overrides count towards it, so you may also lower those."
         raise ValueError(
-            f"target_bits is {target}, but this model needs {least / weights + 0.005:.2f} with scales at 2 bits. "
+            f"target_bits is {target}, but this model needs {least / weights + 0.005:.2f} with scales at {width}. "
             + advice
         )
     return BitBudget(free, target * weights - fixed_bits)
@@ -160,30 +167,39 @@ def _measure_curvatures(
 
 
 def _width_groups(stand_in: PreTrainedModel, budget: BitBudget, probe: Inputs, device: torch.device) -> list[list[str]]:
-    """Groups the layers that must share a width: those that share an input, and the experts of a stack."""
-    names = {stand_in.get_submodule(name): name for name in budget.schemes}
+    """Groups the layers that must share a width: those that share an input, and the experts of a stack.
+
+    GGUF has a type for each tensor, so there only the experts of a block are grouped.
+    """
+    in_ggml = defaultdict(list)
+    names = {}
+    for name, scheme in budget.schemes.items():
+        if scheme.codebook in GGML_TYPES:
+            in_ggml[re.sub(r"(\.\d+\..*)\.\d+\b", r"\1", name)].append(name)
+        else:
+            names[stand_in.get_submodule(name)] = name
     stacks = [list(each) for each in stand_in.modules() if isinstance(each, SplitExperts) and each[0] in names]
     experts = {layer for stack in stacks for layer in stack}
     others = [layer for layer in names if layer not in experts]
     groups = input_groups(lambda: predict(stand_in, probe, device), others)
-    return [[names[layer] for layer in group] for group in (*groups, *stacks)]
+    return [*([names[layer] for layer in group] for group in (*groups, *stacks)), *in_ggml.values()]
 
 
 def _rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
     """Returns `[out, groups]`: the mean squared error in each group, at `_MEASURED_BITS`."""
-    rounded = rtn(weight, replace(scheme, bits=_MEASURED_BITS)).dequantize()
+    rounded = rtn(weight, Scheme(_MEASURED_BITS, scheme.group_size, scheme.symmetric)).dequantize()
     return sum_groups((rounded - weight).square_(), scheme.group_size) / scheme.group_size
 
 
-def choose_bits(
+def choose_schemes(
     model: PreTrainedModel,
     stand_in: PreTrainedModel,
     budget: BitBudget,
     batches: list[Inputs],
     method: Method,
     device: torch.device,
-) -> dict[str, int]:
-    """Returns the width of each layer of the budget, chosen for the least estimated KL."""
+) -> dict[str, Scheme]:
+    """Returns the scheme of each layer of the budget, chosen for the least estimated KL."""
     schemes = budget.schemes
     layers = {name: model.get_submodule(name) for name in schemes}
     groups = _width_groups(stand_in, budget, batches[0], device)
@@ -196,14 +212,19 @@ def choose_bits(
     }
     mean_loss = sum(losses.values()) / max(len(losses), 1)  # stands for a layer that the data does not reach
 
-    def option(group: list[str], width: int) -> Option:
-        size = sum(_stored_bits(layers[name], replace(schemes[name], bits=width), method) for name in group)
+    choices = {name: _choices(layers[name], scheme) for name, scheme in schemes.items()}
+
+    def options(group: list[str]) -> list[Option]:
         loss = sum(losses.get(name, mean_loss) for name in group)
         if method.compensates_errors:
             # That estimate is rough, so take its geometric mean with a loss that is the same for every weight.
             weights = sum(math.prod(matrix_shape(layers[name])) for name in group)
             loss = math.sqrt(max(loss, 0) * weights)
-        return Option(size, loss / (2**width - 1) ** 2)
+        found = []
+        for together in zip(*(choices[name] for name in group), strict=False):
+            size = sum(_stored_bits(layers[name], each, method) for name, each in zip(group, together, strict=True))
+            found.append(Option(size, loss / signal_to_noise(together[0])))
+        return found
 
-    widths = allocate([{width: option(group, width) for width in CHOSEN_WIDTHS} for group in groups], budget.bits)
-    return {name: width for group, width in zip(groups, widths, strict=True) for name in group}
+    chosen = allocate([options(group) for group in groups], budget.bits)
+    return {name: choices[name][index] for group, index in zip(groups, chosen, strict=True) for name in group}

@@ -1,6 +1,5 @@
 """The work that needs the model in one piece: writing its own samples, and measuring its sensitivity."""
 
-from dataclasses import replace
 from functools import cache
 
 import torch
@@ -12,7 +11,7 @@ from ..methods import METHODS
 from ..tensor.scheme import Scheme
 from . import ranks
 from .preflight import Preflight
-from .sensitivity import choose_bits
+from .sensitivity import choose_schemes
 from .stand_in import make_stand_in, write_samples
 from .workspace import Workspace
 
@@ -42,9 +41,8 @@ def run_whole_model_passes(
     schemes = dict(preflight.plan.schemes)
     if (budget := preflight.budget) and budget.schemes:
         torch.manual_seed(config.seed)
-        widths = choose_bits(model, stand_in(), budget, batches, METHODS[config.method], device)
-        for name, bits in ranks.from_first_rank(widths).items():
-            schemes[name] = replace(schemes[name], bits=bits)
+        chosen = choose_schemes(model, stand_in(), budget, batches, METHODS[config.method], device)
+        schemes |= ranks.from_first_rank(chosen)
 
     if preflight.driver:
         batches = ranks.share_batches(batches)

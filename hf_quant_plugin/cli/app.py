@@ -23,6 +23,7 @@ from .options import (
 )
 
 _TEXT_HELP = "Text to measure on: a file or a data set. Default: Python's language reference."
+_TEMPLATE_HELP = "For --format gguf: an F16 GGUF file of the model. Only less common architectures need one."
 _COUNT = click.IntRange(min=1)
 _FORMAT = click.Choice(writable_formats(), case_sensitive=False)
 
@@ -71,7 +72,7 @@ def app(traceback: bool) -> None:
 @option(
     "--bits", metavar="N[,N...]", multiple=True, callback=parse_widths, help="1 to 8; a result for each. Default: 4."
 )
-@option("--codebook", metavar="NAME", help="What a code stands for: nf4, fp8, mxfp4 or nvfp4. Default: uniform.")
+@option("--codebook", metavar="NAME", help="Such as nf4, fp8, q4_k or q4_k_m. Default: the best that fits.")
 @option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64.")
 @option("--symmetric", is_flag=True, default=None, help="Store no zero points.")
 @option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated.")
@@ -89,6 +90,7 @@ def app(traceback: bool) -> None:
 @option("--scale-only", is_flag=True, default=None, help="Fold AWQ's scales, but leave the model dense.")
 @run_time_options
 @option("--format", type=_FORMAT, default=NATIVE, help="Default: native.")
+@option("--template", "export_template", type=PATH, help=_TEMPLATE_HELP)
 @load_options
 @option("--eval-text", metavar="DATA", help=_TEXT_HELP)
 @option(
@@ -185,15 +187,18 @@ def bench(models: tuple[str, ...], prompt_tokens: int, new_tokens: int, repeats:
 @argument("model")
 @argument("out", type=PATH)
 @option("--format", type=_FORMAT, required=True)
+@option("--template", type=PATH, help=_TEMPLATE_HELP)
 @load_options
 @output_options
 @prints_output
-def export(model: str, out: Path, format: str, loading: LoadFlags, output: OutputFlags) -> Output:
+def export(
+    model: str, out: Path, format: str, template: Path | None, loading: LoadFlags, output: OutputFlags
+) -> Output:
     """Write a quantized model in another format, without loss."""
     _initialize_package()
     from . import batch
 
-    return batch.export(model, out, format, loading, output)
+    return batch.export(model, out, format, template, loading, output)
 
 
 @app.command()

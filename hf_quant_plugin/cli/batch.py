@@ -8,9 +8,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..config import QuantConfig, list_codebooks, resolve_defaults
-from ..formats import FORMATS
-from ..methods import DEFAULT_FOR_LEVELS, METHODS
+from ..config import QuantConfig
+from ..formats import NATIVE
+from ..integration.export_format import resolve_options
 from ..reports import card
 from ..tensor.scheme import UNIFORM
 from . import data
@@ -25,7 +25,7 @@ from .runner import run_tasks
 from .staging import Stage
 from .task import Task
 
-_PATH_OPTIONS = ("calibration", "awq_results", "work_dir")
+_PATH_OPTIONS = ("calibration", "awq_results", "work_dir", "export_template")
 
 
 def quantize(
@@ -48,14 +48,14 @@ def quantize(
     options: dict[str, Any] = {name: value for name, value in config_flags.items() if value not in (None, ())}
     if bits:
         options["bits"] = bits[0]
-    if method := _choose_method(options, format):
-        options["method"] = method
-    config = resolve_defaults(QuantConfig(**options), pre_quantized=False)
+    if format != NATIVE:
+        options["export_format"] = format
+    config = resolve_options(QuantConfig(**options))
 
     hub = _connect(output)
     data_options = {}
-    if "awq_results" in options:
-        data_options["awq_results"] = data.file(options["awq_results"])
+    for option in {"awq_results", "export_template"} & options.keys():
+        data_options[option] = data.file(options[option])
     if "calibration" in options:
         data_options["calibration"] = data.calibration(options["calibration"], config.calibration_samples)
         options["calibration"] = data_options["calibration"].value
@@ -71,7 +71,7 @@ def quantize(
     widths: Sequence[int | None] = bits if bits else [None]
     for model in models:
         for width in widths:
-            name = _name_result(model, config, width)
+            name = _name_result(model, config, width, "codebook" in options)
             own_options: dict[str, object] = {"bits": width} if width else {}
             if is_batch and "work_dir" in options:
                 own_options["work_dir"] = options["work_dir"] / name
@@ -82,15 +82,21 @@ def quantize(
     return run_tasks(tasks, inputs, hub, output.overwrite, dry_run)
 
 
-def export(model: str, out: Path, format: str, loading: LoadFlags, output: OutputFlags) -> Output:
+def export(
+    model: str, out: Path, format: str, template: Path | None, loading: LoadFlags, output: OutputFlags
+) -> Output:
     """Converts one quantized model."""
+    if template and format != "gguf":
+        raise ValueError("--template goes with --format gguf.")
     _check_output_flags(output)
 
     def make_job(stage: Stage) -> Job:
-        return ExportJob(open_source(model, loading), stage, format, output.base_model)
+        return ExportJob(
+            open_source(model, loading), stage, format, output.base_model, data.file(template) if template else None
+        )
 
     task = Task(model, out, MAIN, make_job)
-    return run_tasks([task], [], _connect(output), output.overwrite, dry_run=False)
+    return run_tasks([task], _find_local_paths([template]), _connect(output), output.overwrite, dry_run=False)
 
 
 def _check_output_flags(output: OutputFlags) -> None:
@@ -113,28 +119,11 @@ def _connect(output: OutputFlags) -> Repository | None:
     return None if output.push_to_hub is None else Repository(output.push_to_hub, output.private)
 
 
-def _choose_method(options: Mapping[str, Any], format: str) -> str | None:
-    """Returns a method whose weights the format can hold, or None if the options need no change.
-
-    The default with data fits every format. The default without data has an input scale, which few can hold.
-    """
-    exporter = FORMATS[format].exporter
-    if exporter is None:
-        return None
-    config = QuantConfig(**options)
-    if config.scale_only:
-        raise ValueError("--scale-only leaves a dense model, so it takes no --format.")
-    if config.method != "auto" or config.calibration is not None or config.awq_results is not None:
-        return None
-    is_able = list_codebooks(config) <= set(METHODS[exporter.default_method].codebooks)
-    return exporter.default_method if is_able else DEFAULT_FOR_LEVELS
-
-
-def _name_result(model: str, config: QuantConfig, bits: int | None) -> str:
+def _name_result(model: str, config: QuantConfig, bits: int | None, names_codebook: bool) -> str:
     """Returns a name, such as `gpt2-4bit` or `gpt2-nf4`, that is valid for both a folder and a branch."""
     bits_or_target = bits or config.target_bits or config.bits
     ending = f"{bits_or_target:g}bit"
-    if config.codebook != UNIFORM:
+    if names_codebook and config.codebook != UNIFORM:
         ending = config.codebook if bits_or_target == config.bits else f"{config.codebook}-{ending}"
     return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name.removesuffix('.gguf')}-{ending}").lstrip(".-")
 

@@ -5,9 +5,11 @@ from functools import cache
 from pathlib import Path
 
 from ..formats import FORMATS, NATIVE, foreign
+from ..formats.interface import StoredMatrix
 from ..formats.native_layout import QUANT_METHOD
 from ..formats.settings import Foreign, Settings, read_settings
-from ..methods import LEVEL_CODEBOOKS, method_traits
+from ..methods import BLOCK_CODEBOOKS, LEVEL_CODEBOOKS, method_traits
+from ..methods.ggml_types import MIXES, is_ggml
 from ..reports.layer_table import LayerReport, Report
 from .safetensors_layers import list_layers
 
@@ -39,7 +41,8 @@ def stored_format(folder: Path) -> str:
     """Returns `DENSE`, or a name from the table of formats."""
     declared = _quantization_config(folder)
     for format in FORMATS.values():
-        if format.container and format.container.find_files(folder) and not weight_files(folder):
+        is_own_file = format.name != "gguf" and format.container and format.container.find_files(folder)
+        if is_own_file and not weight_files(folder):  # a GGUF file has its own config, and is named by itself
             return format.name
     if declared.get("quant_method") == QUANT_METHOD:
         return NATIVE
@@ -64,11 +67,11 @@ def select_effective(options: Settings) -> dict[str, object]:
     """Returns the options but for those that are unset, or that the others leave without effect."""
     hidden = {"quant_method", "format_version"}
     if options.get("target_bits"):
-        hidden.add("bits")
+        hidden |= {"bits", "codebook", "group_size"} if is_ggml(str(options.get("codebook"))) else {"bits"}
     if not method_traits(str(options.get("method"))).learns:
         hidden.add("tuning_steps")
     has_other_schemes = options.get("embedding_bits") or options.get("overrides")
-    if options.get("codebook") in LEVEL_CODEBOOKS and not has_other_schemes:
+    if options.get("codebook") in (*LEVEL_CODEBOOKS, *BLOCK_CODEBOOKS, *MIXES) and not has_other_schemes:
         hidden.add("symmetric")  # no layer can have zero points
     return {key: value for key, value in options.items() if key not in hidden and value not in (None, [], (), "")}
 
@@ -86,7 +89,7 @@ def weight_files(folder: Path) -> list[Path]:
 def read(folder: Path, format: str) -> Report:
     """Lists a checkpoint's matrices. The report's `bytes` counts the files, and each layer's its stored tensors."""
     if format != DENSE and (container := FORMATS[format].container):
-        layers = [LayerReport(*matrix) for matrix in container.list_matrices(folder)]
+        layers = list(map(describe_matrix, container.list_matrices(folder)))
         return Report(in_natural_order(layers), format, _total_size(container.find_files(folder)))
     files = weight_files(folder)
     if not files:
@@ -95,6 +98,10 @@ def read(folder: Path, format: str) -> Report:
     layers = list_layers(files, layout, _foreign_config(folder, format))
     method = _quantization_config(folder).get("method") if format == NATIVE else format
     return Report(in_natural_order(layers), method, _total_size(files))
+
+
+def describe_matrix(matrix: StoredMatrix) -> LayerReport:
+    return LayerReport(**matrix._asdict())
 
 
 def _total_size(files: Iterable[Path]) -> int:

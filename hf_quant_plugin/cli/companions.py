@@ -61,3 +61,8 @@ def copy_companions(model: Path, tokenizer: Path, into: Path) -> None:
     for name, path in find_companions(model, tokenizer).items():
         (into / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, into / name)
+
+
+def copy_licence(model: Path, into: Path) -> None:
+    for name, path in find_files(model, LICENCE).items():
+        shutil.copyfile(path, into / name)

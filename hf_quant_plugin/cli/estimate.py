@@ -15,6 +15,7 @@ from ..compat.ties import tied_names
 from ..config import QuantConfig, scheme_for
 from ..integration import plan
 from ..methods import METHODS
+from ..methods.ggml_types import GGML_TYPES
 from ..structure.roles import context_length
 from ..tensor.weight import QuantWeight
 
@@ -57,6 +58,8 @@ def make_plan(model: PreTrainedModel, config: QuantConfig, has_own_head: bool) -
             size += parameter.numel() * dtype.itemsize
         elif config.target_bits is not None:
             size += parameter.numel() * config.target_bits / 8
+        elif config.export_format == "gguf" and blank.codebook in GGML_TYPES:
+            size += parameter.numel() * GGML_TYPES[blank.codebook].file_bits / 8
         else:
             size += sum(tensor.nbytes for tensor in blank.tensors().values())
     parameters = sum(parameter.numel() for parameter in stored.values())

@@ -1,12 +1,15 @@
 """The job of `hf-quant export`."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..exports import exporting
 from ..reports import card
 from ..reports.record import read_record
+from .data import Data
 from .job import Job, Provenance
 
 
@@ -14,12 +17,21 @@ from .job import Job, Provenance
 class ExportJob(Job):
     """Writes a quantized model in another format."""
 
+    template: Data | None
+
+    @property
+    def _export_options(self) -> dict[str, Any]:
+        return {"tokenizer": None, "template": self.template and Path(str(self.template.value))}
+
+    def describe_inputs(self) -> dict[str, str]:
+        return super().describe_inputs() | ({"template": str(self.template.digest)} if self.template else {})
+
     def check(self) -> None:
         if self.source.format == "dense":
             raise ValueError(f"{self.source.name} is not quantized. Run: hf-quant quantize --format {self.format}")
         card.read_metadata(self.source.card_path)
         if self._exporter:
-            exporting.check_architecture(self.format, self.source.skeleton)
+            exporting.check_architecture(self.format, self.source.skeleton, self._export_sources)
 
     def estimate_bytes(self) -> int:
         return self.source.measure_weights() or 0

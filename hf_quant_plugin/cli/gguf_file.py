@@ -1,13 +1,13 @@
 """Finds the GGUF file that the user named, and lists its matrices from its header. It imports no torch."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..formats.gguf.header import Header, TensorInfo
-from ..reports.layer_table import LayerReport, Report
-from .checkpoint import DENSE, in_natural_order
+from ..formats.gguf import find_files, list_matrices
+from ..formats.gguf.header import Header
+from ..reports.layer_table import Report
+from .checkpoint import DENSE, describe_matrix, in_natural_order
 
 FORMAT = "gguf"
 
@@ -19,6 +19,13 @@ class HubFile(NamedTuple):
 
 def is_named(name: str) -> bool:
     return name.lower().endswith(".gguf") and not Path(name).expanduser().is_dir()
+
+
+def find_in_result(name: str) -> Path | None:
+    """Returns the GGUF file of a folder that an export wrote."""
+    folder = Path(name).expanduser()
+    files = find_files(folder) if (folder / "Modelfile").is_file() and not (folder / "config.json").exists() else []
+    return files[0] if len(files) == 1 else None
 
 
 def split_hub_name(name: str) -> HubFile | None:
@@ -55,20 +62,5 @@ def read_options(header: Header) -> dict[str, object]:
 
 
 def read(header: Header) -> Report:
-    """Lists the matrices under their names in the file."""
     size = sum(path.stat().st_size for path in header.paths)
-    return Report(in_natural_order(_list_matrices(header)), FORMAT, size)
-
-
-def _list_matrices(header: Header) -> Iterator[LayerReport]:
-    for tensor in header.tensors.values():
-        if sum(length > 1 for length in tensor.shape) > 1:
-            yield _describe(tensor)
-
-
-def _describe(tensor: TensorInfo) -> LayerReport:
-    name, kind = tensor.name.removesuffix(".weight"), tensor.type
-    if kind.is_float:
-        return LayerReport(name, tensor.shape, tensor.bytes)
-    bits = min(kind.scheme.bits, 8 * kind.bytes // kind.values)  # some types take more bits in memory
-    return LayerReport(name, tensor.shape, tensor.bytes, bits, kind.values, codebook=kind.name)
+    return Report(in_natural_order(map(describe_matrix, list_matrices(header))), FORMAT, size)

@@ -23,6 +23,8 @@ from .source import Source, explaining_hub_errors
 
 def open_source(name: str, flags: LoadFlags) -> Source:
     """Takes what a command is given as MODEL."""
+    if file := gguf_file.find_in_result(name):
+        return GgufSource(str(file), flags, result=file.parent)
     return GgufSource(name, flags) if gguf_file.is_named(name) else Source(name, flags)
 
 
@@ -30,17 +32,25 @@ class GgufSource(Source):
     """A file on this machine, or `owner/repository/file.gguf` on the Hub, which is fetched at once.
 
     Its config and tokenizer are written to a temporary `folder`, where they are read as any other model's are.
-    The files that lie beside a local one may belong to other models, so none of them is read.
+    The files that lie beside a local one may belong to other models, so none of them is read, unless the folder is a
+    `result` of this command.
     """
 
-    def __init__(self, name: str, flags: LoadFlags) -> None:
+    def __init__(self, name: str, flags: LoadFlags, result: Path | None = None) -> None:
         import_gguf()  # before a long download
         self._scratch = TemporaryDirectory()
         self.name, self.flags, self.folder = name, flags, Path(self._scratch.name)
         self.commit = self.repository = None
         on_hub = gguf_file.split_hub_name(name)
         self._header = read_header(self._download(on_hub) if on_hub else Path(name).expanduser())
+        self.gguf_file = self._header.paths[0]
         (self.folder / "config.json").write_text(json.dumps(config_settings(self._header)))
+        if result:
+            self._take_files(result, [card.NAME, record.NAME, *companions.LICENCE])
+
+    def _take_files(self, folder: Path, patterns: list[str]) -> None:
+        for name, path in companions.find_files(folder, patterns).items():
+            shutil.copyfile(path, self.folder / name)
 
     def _download(self, on_hub: gguf_file.HubFile) -> Path:
         patterns = [card.NAME, *companions.LICENCE]
@@ -50,8 +60,7 @@ class GgufSource(Source):
         if not (cached / on_hub.file).is_file():
             raise FileNotFoundError(f"{on_hub.repository} has no file {on_hub.file}. Check its name and letter case.")
         self.commit, self.repository = cached.name, on_hub.repository
-        for name, path in companions.find_files(cached, patterns).items():
-            shutil.copyfile(path, self.folder / name)
+        self._take_files(cached, patterns)
         return cached / on_hub.file
 
     @property

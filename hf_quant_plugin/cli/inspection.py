@@ -52,15 +52,24 @@ def _describe_folder(path: str) -> _Description:
 
 
 def _describe_gguf(path: str) -> _Description:
-    header = read_header(gguf_file.find_downloaded(path))
+    in_result = gguf_file.find_in_result(path)
+    header = read_header(in_result or gguf_file.find_downloaded(path))
+    record = read_record(in_result.parent) if in_result else None
     settings = gguf_file.read_options(header)
-    return _Description(Path(path).name, header.architecture, gguf_file.FORMAT, settings, gguf_file.read(header))
+    return _Description(
+        Path(path).name,
+        header.architecture,
+        gguf_file.FORMAT,
+        settings,
+        gguf_file.read(header),
+        record.evaluation if record else None,
+    )
 
 
 @_pausing_garbage_collection()
 def inspect(path: str, picture: PlotFlags) -> Output:
     plots.check_flags(picture)
-    describe = _describe_gguf if gguf_file.is_named(path) else _describe_folder
+    describe = _describe_gguf if gguf_file.is_named(path) or gguf_file.find_in_result(path) else _describe_folder
     name, architecture, format, settings, stored, measured = describe(path)
 
     lines = [f"{architecture}, {format}" + "".join(f", {key}={value}" for key, value in settings.items())]

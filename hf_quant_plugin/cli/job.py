@@ -5,18 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from .. import atomic
 from ..exports import exporting
+from ..exports.sources import Sources
 from ..formats import FORMATS, NATIVE
+from ..formats.gguf import find_files
 from ..formats.interface import Exporter
 from ..integration.instructions import loader_of
 from ..reports import card
 from ..reports.record import Measurement, Record, hash_file, write_record
 from . import checkpoint
-from .companions import copy_companions, find_companions, has_code
+from .companions import copy_companions, copy_licence, find_companions, has_code
 from .console import say
 from .source import Source
 from .staging import Stage
@@ -60,6 +63,15 @@ class Job(ABC):
         """Relates the finished model to the original."""
 
     @property
+    @abstractmethod
+    def _export_options(self) -> dict[str, Any]:
+        """The `tokenizer` and the `template` of `export`."""
+
+    @property
+    def _export_sources(self) -> Sources:
+        return Sources(**self._export_options, gguf_file=self.source.gguf_file, hub_options=self.source.hub_options)
+
+    @property
     def _tokenizer_source(self) -> Source:
         return self.source
 
@@ -101,15 +113,16 @@ class Job(ABC):
         with self.stage.building() as folder:
             model = self._load_quantized()
             self._save(model, folder)
-            result = Source(str(folder), self.source.flags)
-            loader = loader_of(model, result.format)
-            if not (self._exporter and self._exporter.checks_itself):
+            is_own_file = self._exporter and self._exporter.checks_itself
+            format = self.format if is_own_file else checkpoint.stored_format(folder)
+            loader = loader_of(model, format) | ({"file": find_files(folder)[0].name} if format == "gguf" else {})
+            if not is_own_file:
                 saved = take_fingerprint(model)
                 del model
                 gc.collect()
-                model = result.load()
+                model = Source(str(folder), self.source.flags).load()
                 check_reloaded(saved, take_fingerprint(model), exact=self.format == NATIVE)
-            stored = checkpoint.read(folder, result.format)
+            stored = checkpoint.read(folder, format)
             provenance = self._describe_provenance(model)
             files = atomic.list_files(folder)
             record = Record(
@@ -120,7 +133,7 @@ class Job(ABC):
                 base_model=provenance.base_model,
                 base_revision=provenance.base_revision,
                 original_bytes=provenance.original_bytes,
-                settings={"format": result.format, **provenance.settings},
+                settings={"format": format, **provenance.settings},
                 evaluation=provenance.evaluation,
                 files=files,
                 inputs=inputs,
@@ -136,5 +149,9 @@ class Job(ABC):
         if self.format == NATIVE:
             model.save_pretrained(folder)
         else:
-            exporting.export(model, folder, format=self.format)
-        copy_companions(self.source.folder, self._tokenizer_source.tokenizer_folder, into=folder)
+            exporting.export(model, folder, format=self.format, **self._export_options)
+            (folder / card.NAME).unlink(missing_ok=True)  # a fuller one follows
+        if self._exporter and self._exporter.holds_tokenizer:
+            copy_licence(self.source.folder, into=folder)
+        else:
+            copy_companions(self.source.folder, self._tokenizer_source.tokenizer_folder, into=folder)

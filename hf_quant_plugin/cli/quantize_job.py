@@ -11,15 +11,11 @@ from transformers import PreTrainedModel
 
 from ..calibration.preflight import check_calibration
 from ..calibration.run_settings import code_versions
-from ..calibration.sensitivity import CHOSEN_WIDTHS
-from ..config import QuantConfig, needs_data, resolve_defaults
+from ..config import QuantConfig, needs_data
 from ..exports import exporting
-from ..formats.interface import Exporter
-from ..methods import METHODS
+from ..integration.export_format import resolve_options
 from ..reports import card
 from ..reports.evaluation import token_ids
-from ..tensor.scheme import Scheme
-from ..tensor.weight import blank_weight
 from . import checkpoint, data, estimate
 from .comparison import measure
 from .console import say
@@ -50,7 +46,7 @@ class QuantizeJob(Job):
 
     @cached_property
     def _config(self) -> QuantConfig:
-        return resolve_defaults(QuantConfig(**self.options), pre_quantized=False)
+        return resolve_options(QuantConfig(**self.options))
 
     @cached_property
     def _plan(self) -> estimate.SizedPlan:
@@ -83,7 +79,9 @@ class QuantizeJob(Job):
         if "work_dir" in self.options or not needs_data(self._config):
             return self.options.get("work_dir")
         request = self.describe_request()
-        relevant = {key: value for key, value in request.items() if not key.startswith(("eval_", "base_", "format"))}
+        relevant = {
+            key: value for key, value in request.items() if not key.startswith(("eval_", "base_", "format", "export_"))
+        }
         return self.stage.work_dir(data.digest([relevant, code_versions()]))
 
     def _describe_settings(self) -> dict[str, object]:
@@ -119,24 +117,15 @@ class QuantizeJob(Job):
             raise ValueError(f"--work-dir is inside {self.stage.target}, which is written in one piece. Move it out.")
         _ = self._plan, self._eval_text  # making these checks the options and the text
         if self._exporter:
-            self._check_format_holds_result(self._exporter)
+            exporting.check_plan(self.source.skeleton, self._config, self._plan.layers, self._export_sources)
         if needs_data(self._config):
             model, layers = self.source.skeleton, self._plan.layers
             check_calibration(model, self._config, layers.schemes, layers.stacks, self._tokenizer_source.load_tokenizer)
 
-    def _check_format_holds_result(self, exporter: Exporter) -> None:
-        weights, method = self._plan.weights, self._config.method
-        exporting.check_plan(self.format, self.source.skeleton, weights, self._config.group_size)
-        if self._config.target_bits:
-            for bits in CHOSEN_WIDTHS:
-                blank = blank_weight(256, 256, Scheme(bits, 64, self._config.symmetric), has_input_scale=False)
-                exporting.check(self.format, {"with target_bits, a layer": blank})
-        # A blank has no values, so it cannot show this.
-        is_fractional = METHODS[method].has_fractional_zero_points and not exporter.holds_fractional_zero_points
-        if is_fractional and any(weight.zero_point is not None for weight in weights.values()):
-            raise ValueError(
-                f"--method {method} gives fractional zero points, which {self.format} cannot hold. Leave it out."
-            )
+    @property
+    def _export_options(self) -> dict[str, Any]:
+        tokenizer = self._tokenizer_source.load_tokenizer() if "tokenizer" in self.options else None
+        return {"tokenizer": tokenizer, "template": self.options.get("export_template")}
 
     def estimate_bytes(self) -> int:
         return self._plan.bytes

@@ -45,6 +45,8 @@ class Source:
     Creating one fetches only its small files. The weights are fetched when it is loaded, from the same commit.
     """
 
+    gguf_file: Path | None = None
+
     def __init__(self, name: str, flags: LoadFlags) -> None:
         self.flags = flags
         self.commit: str | None = None  # None for a folder
@@ -64,7 +66,7 @@ class Source:
             return Path(snapshot_download(name, revision=self.flags.revision, allow_patterns=patterns))
 
     @property
-    def _hub_options(self) -> dict[str, object]:
+    def hub_options(self) -> dict[str, object]:
         return {"revision": self.commit, "trust_remote_code": self.flags.trust_remote_code}
 
     @property
@@ -142,7 +144,7 @@ class Source:
             raise ValueError(f"{self.name} is an ONNX export, for ONNX Runtime. Use the model that it was made from.")
         check_limits(read_config(self.folder))  # before the config's class builds a list for each layer
         with remote_code.repairing():
-            config = transformers.AutoConfig.from_pretrained(self._config_source, **self._hub_options)
+            config = transformers.AutoConfig.from_pretrained(self._config_source, **self.hub_options)
         remove_notice(config)
         vars(config).pop("quantization_config", None)
         return config
@@ -205,7 +207,7 @@ class Source:
             raise ValueError(f"{command} needs a causal language model; {self.name} is {type(self.skeleton).__name__}.")
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(None, SimpleNamespace(name_or_path=self.name), **self._hub_options)
+        return load_tokenizer(None, SimpleNamespace(name_or_path=self.name), **self.hub_options)
 
     @property
     def _needs_our_loader(self) -> bool:
@@ -214,7 +216,7 @@ class Source:
 
     def load(self, config: QuantConfig | None = None) -> PreTrainedModel:
         """Loads the model as it is stored, or quantizes it with `config`."""
-        options: dict[str, object] = {**self._hub_options, "dtype": self.flags.dtype}
+        options: dict[str, object] = {**self.hub_options, "dtype": self.flags.dtype}
         if config is None and self.format == "dense" and self._needs_our_loader:
             config = QuantConfig(skip=EVERYTHING, fuse=False)
         if config is not None or self.format != "dense":

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from itertools import chain
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..formats import exporters
 from ..formats.contents import LayerKind, Unfit
+from ..integration import remote_code
 from ..methods import METHODS
+from ..nn.layer import QuantLayer
 from ..tensor.weight import QuantWeight
 
 
@@ -48,3 +51,13 @@ def check_in_memory(model: nn.Module, with_buffers: bool = False) -> None:
         raise ValueError("Part of this model is offloaded. Load it without offloading to export it.")
     if getattr(model, "_tp_size", None) or any(hasattr(tensor, "to_local") for tensor in model.parameters()):
         raise ValueError("This model is sharded over processes. Save it, and export it from one process.")
+
+
+def check_self_contained(model: nn.Module, quantized: PreTrainedModel) -> None:
+    """Raises unless the parameters of `quantized`, as they are in this process, are all there is to `model`."""
+    is_wrapped = any("peft_config" in vars(module) for module in model.modules() if module is not quantized)
+    if is_wrapped or any(name.endswith(".base_layer") for name, _ in quantized.named_modules()):
+        raise ValueError("This model has adapters, which the format cannot hold. Merge or unload them first.")
+    check_in_memory(quantized)
+    if any(isinstance(layer, QuantLayer) and layer.quant.gain != 1 for layer in quantized.modules()):
+        remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer.write_counts_at_load)

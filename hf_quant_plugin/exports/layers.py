@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -201,9 +201,9 @@ def dense_embeddings(model: PreTrainedModel) -> set[str]:
     return {key.removesuffix(".weight") for key in (*tables, *conversions.outgoing(model, tables))}
 
 
-def dense_stacks(model: PreTrainedModel) -> set[str]:
-    """Names each set of experts with a dense stack, as the model and the files do."""
-    stacks = {name: model.get_parameter(name).to("meta") for name in find_stacks(model)}
+def dense_stacks(model: PreTrainedModel, to_pack: Collection[str] = ()) -> set[str]:
+    """Names each set of experts with a stack that stays dense, as the model and the files do."""
+    stacks = {name: model.get_parameter(name).to("meta") for name in find_stacks(model) if name not in to_pack}
     return {
         expert_set_of(key.removesuffix(".weight")) or _set_of_stack(key)
         for key in (*stacks, *conversions.outgoing(model, stacks))

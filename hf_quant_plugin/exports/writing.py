@@ -18,41 +18,48 @@ from ..formats.contents import Contents, PackedLayer
 from ..formats.settings import Rounding
 from ..integration import registration, remote_code
 from ..log import warn_once
-from ..nn.layer import QuantLayer
 from ..structure.roles import quantized_part
 from ..tensor.codebooks import CODEBOOKS
 from ..tensor.scheme import UNIFORM
 from ..tensor.weight import QuantWeight
 from . import global_scales, layers
-from .checks import check_in_memory, check_layer
+from .checks import check_layer, check_self_contained
+from .sources import Sources
 
 _SHARD_BYTES = 400_000_000  # one file's tensors are in memory at once
 
 
-def check_architecture(model: PreTrainedModel) -> None:
+def check_architecture(model: PreTrainedModel, sources: Sources) -> None:
     """These formats hold any architecture whose layers they hold."""
 
 
-def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
-    """Raises and warns as an export would once the dense `model` had these layers and stacks packed."""
-    encoder, packed = exporters()[format].encoder, {}
-    assert encoder
+def describe_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> Contents:
+    """Stands in for `describe_contents` while the model is dense. `blanks` are the weights that are to be packed."""
+    packed = {}
     for layer in layers.planned_weights(model, blanks):
         check_layer(format, layer.name, layer.weight, layer.kind)
         packed[layer.name] = _describe_layer(layer, group_size)
-    contents = Contents(packed, layers.dense_layers(model, {}) - blanks.keys(), model.dtype)
+    return Contents(packed, layers.dense_layers(model, {}) - blanks.keys(), model.dtype)
+
+
+def check_plan(
+    model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int, sources: Sources
+) -> None:
+    """Raises and warns as an export would once the dense `model` had these layers and stacks packed."""
+    encoder, contents = exporters()[format].encoder, describe_plan(model, format, blanks, group_size)
+    assert encoder
     encoder.make_config(contents)  # it may have one setting for all layers
     for warning in encoder.reader_warnings(contents):
         warn_once(warning)
 
 
-def prepare(model: nn.Module, format: str) -> Callable[[Path], None]:
+def prepare(model: nn.Module, format: str, sources: Sources) -> Callable[[Path], None]:
     """Checks that the format holds the model, and returns a function that writes it into an empty folder."""
     encoder, quantized = exporters()[format].encoder, quantized_part(model)
     assert encoder and quantized
-    _check_self_contained(model, quantized)
+    check_self_contained(model, quantized)
     dense = layers.dense_tensors(quantized)
-    contents = _describe_contents(quantized, format, dense)
+    contents = describe_contents(quantized, format, dense)
     settings = encoder.make_config(contents)
 
     def tensors_by_layer() -> Iterator[dict[str, Tensor]]:
@@ -64,24 +71,14 @@ def prepare(model: nn.Module, format: str) -> Callable[[Path], None]:
             yield {f"{layer.name}.{leaf}": tensor for leaf, tensor in encoder.encode(weight, contents).items()}
 
     def write(folder: Path) -> None:
-        _save_configs(quantized, settings, contents, folder)
+        save_configs(quantized, settings, folder, any(layer.kind == "head" for layer in contents.packed.values()))
         if encoder.side_file:
-            _save_json(settings, folder / encoder.side_file)
-        _save_shards(tensors_by_layer(), folder)
+            save_json(settings, folder / encoder.side_file)
+        save_shards(tensors_by_layer(), folder)
         for warning in encoder.reader_warnings(contents):
             warn_once(warning)
 
     return write
-
-
-def _check_self_contained(model: nn.Module, quantized: PreTrainedModel) -> None:
-    """Raises unless the parameters of `quantized`, as they are in this process, are all there is to `model`."""
-    is_wrapped = any("peft_config" in vars(module) for module in model.modules() if module is not quantized)
-    if is_wrapped or any(name.endswith(".base_layer") for name, _ in quantized.named_modules()):
-        raise ValueError("This model has adapters, which the format cannot hold. Merge or unload them first.")
-    check_in_memory(quantized)
-    if any(isinstance(layer, QuantLayer) and layer.quant.gain != 1 for layer in quantized.modules()):
-        remote_code.check_no_dense_rescale(quantized, quantized.hf_quantizer.write_counts_at_load)
 
 
 def _stated_group_size(weight: QuantWeight, usual_group_size: int) -> int:
@@ -108,7 +105,7 @@ def _describe_layer(layer: layers.OutgoingWeight, usual_group_size: int) -> Pack
     )
 
 
-def _describe_contents(model: PreTrainedModel, format: str, dense: Mapping[str, Tensor]) -> Contents:
+def describe_contents(model: PreTrainedModel, format: str, dense: Mapping[str, Tensor]) -> Contents:
     """Raises if the format cannot hold some layer."""
     usual_group_size = model.hf_quantizer.quantization_config.group_size
     packed, scales = {}, {}
@@ -130,7 +127,7 @@ def _describe_contents(model: PreTrainedModel, format: str, dense: Mapping[str, 
     )
 
 
-def _save_shards(tensors_by_layer: Iterable[Mapping[str, Tensor]], folder: Path) -> None:
+def save_shards(tensors_by_layer: Iterable[Mapping[str, Tensor]], folder: Path) -> None:
     """Keeps each layer's tensors in one file. The files get their names at the end, when their number is known."""
     files: dict[Path, list[str]] = {}
     shard: dict[str, Tensor] = {}
@@ -166,25 +163,25 @@ def _name_shards(files: Mapping[Path, Collection[str]], total_bytes: int, folder
         weight_map |= dict.fromkeys(keys, name)
     if len(files) > 1:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        _save_json(index, folder / "model.safetensors.index.json")
+        save_json(index, folder / "model.safetensors.index.json")
 
 
-def _save_json(settings: Mapping[str, object], path: Path) -> None:
+def save_json(settings: Mapping[str, object], path: Path) -> None:
     path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _save_configs(model: PreTrainedModel, settings: Mapping[str, object], contents: Contents, folder: Path) -> None:
+def save_configs(model: PreTrainedModel, settings: Mapping[str, object], folder: Path, is_untied: bool) -> None:
     config = copy.deepcopy(model.config)
     registration.remove_notice(config)
     config.quantization_config = settings
     config.dtype = model.dtype
     config.architectures = [type(model).__name__]
-    if any(layer.kind == "head" for layer in contents.packed.values()):
+    if is_untied:
         config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
     if model._auto_class is not None:  # its code came with the checkpoint, and must go along
         remote_code.copy_remote_code(model, folder)
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    _save_json(with_older_rope_keys(json.loads((folder / "config.json").read_bytes())), folder / "config.json")
+    save_json(with_older_rope_keys(json.loads((folder / "config.json").read_bytes())), folder / "config.json")
     if model.can_generate() and model.generation_config is not None:
         model.generation_config.to_json_file(folder / "generation_config.json")

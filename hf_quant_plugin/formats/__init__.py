@@ -3,6 +3,8 @@
 Importing the table imports neither torch nor transformers, so that `hf-quant --help` and `inspect` answer at once.
 """
 
+from collections.abc import Sequence
+from difflib import get_close_matches
 from importlib import import_module
 
 from .interface import Exporter, Format, Importer
@@ -20,6 +22,7 @@ _FILES = [
     "mlx",
     "auto_round",
     "onnx",
+    "gguf",
 ]
 FORMATS: dict[str, Format] = {
     format.name: format for format in (import_module(f"{__name__}.{file}").FORMAT for file in _FILES)
@@ -40,3 +43,12 @@ def exporters() -> dict[str, Exporter]:
 def writable_formats() -> list[str]:
     """Returns the names that `--format` takes."""
     return [NATIVE, *exporters()]
+
+
+def resolve_format(option: str, value: object, names: Sequence[str]) -> str:
+    """Returns the one of `names` that the user wrote, in any letter case."""
+    name = str(value).lower().replace("_", "-")
+    if name not in names:
+        hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, names, n=1))
+        raise ValueError(f"{option} is {value!r}; it must be one of {', '.join(names)}.{hint}")
+    return name

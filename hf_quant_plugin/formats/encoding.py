@@ -14,7 +14,7 @@ def check_kind(kind: LayerKind, held: Collection[LayerKind]) -> None:
     if kind in held:
         return
     if kind == "conv1d":
-        raise Unfit("is a Conv1D, which that format's readers do not pack. Export to 'gptq' or 'onnx'")
+        raise Unfit("is a Conv1D, which that format's readers do not pack. Export to 'gptq', 'gguf' or 'onnx'")
     raise Unfit("is a quantized embedding or head. Leave embedding_bits out, or export to 'compressed-tensors'")
 
 

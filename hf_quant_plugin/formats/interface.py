@@ -96,10 +96,12 @@ class Exporter:
     # Raises `Unfit` if the format cannot hold this weight. The weight may be a blank.
     check_layer: Callable[[QuantWeight, LayerKind], None]
     default_method: str = "rtn"  # the best method that needs no data, of those whose weights it holds
+    default_codebook: Callable[[int], str] | None = None  # takes the bits; None where that is the uniform one
     holds_input_scales: bool = False
     holds_fractional_zero_points: bool = False
     writer: str = "writing"  # the module in exports/ that writes the files
     encoder: Encoder | None = None  # for the default writer
+    holds_tokenizer: bool = False  # its own file does, so the folder needs no others
     checks_itself: bool = False  # the writer runs its result, so the command does not load it again
     progress_note: str = ""  # what the command says as it starts a slow export
 
@@ -112,6 +114,7 @@ class StoredMatrix(NamedTuple):
     bytes: int
     bits: int | None = None
     group_size: int | None = None
+    codebook: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,14 +3,15 @@
 from functools import cache
 
 from ..compat import experts
-from . import atomic_save, beside_model, distributed, gguf, peft, registration, remote_code, routing
+from . import atomic_save, beside_model, distributed, export_format, gguf, peft, registration, remote_code, routing
 from .quantizer import Quantizer
 
 
 @cache
-def install() -> None:
+def install(check_export: export_format.Check) -> None:
     """Called when the package is imported. A second call does nothing."""
     registration.register(Quantizer)
+    export_format.register(check_export)
     routing.register()
     beside_model.register()
     gguf.register()

@@ -1,12 +1,13 @@
 """Loading instructions, which are added to the model card whenever a quantized model is pushed."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, ModelCardData
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -41,6 +42,29 @@ from optimum.onnxruntime import ORTModelForCausalLM
 
 model = ORTModelForCausalLM.from_pretrained({arguments})
 ```"""
+_GGUF = """It is a GGUF file, for llama.cpp, Ollama, LM Studio and their like.
+
+```sh
+{commands}
+```
+
+With `hf_quant_plugin` it opens in transformers too:
+
+```python
+from transformers import AutoModelForCausalLM
+from hf_quant_plugin import QuantConfig
+
+model = AutoModelForCausalLM.from_pretrained({arguments}, gguf_file={file!r}, quantization_config=QuantConfig())
+```"""
+_MLX = """It is in MLX's format. With `mlx-lm`:
+
+```python
+from mlx_lm import generate, load
+
+model, tokenizer = load({arguments})
+```
+
+`hf_quant_plugin` opens it in transformers too, with `quantization_config=QuantConfig()`."""
 _DENSE = """It is an ordinary dense model, with AWQ's scales folded in, and is ready to be quantized.
 
 ```python
@@ -67,7 +91,7 @@ def loader_of(model: PreTrainedModel, format: str = "native") -> dict[str, Any]:
 def for_repository(path: Path, loader: Mapping[str, object], repo_id: str, revision: str | None) -> str:
     """The card at `path`, with instructions for loading from the Hub. All else that it says is kept."""
     card = ModelCard(path.read_text(encoding="utf-8-sig"))
-    section = loading_instructions(loader, repo_id, revision)
+    section = loading_instructions(loader, repo_id, revision, is_on_hub=True)
     if _SECTION.search(card.text):
         card.text = _SECTION.sub(lambda _: section, card.text)  # a function, so that backslashes stay as they are
     else:
@@ -76,12 +100,30 @@ def for_repository(path: Path, loader: Mapping[str, object], repo_id: str, revis
     return str(card)
 
 
-def loading_instructions(loader: Mapping[str, object], name: str, revision: str | None) -> str:
+def loading_instructions(loader: Mapping[str, object], name: str, revision: str | None, is_on_hub: bool = False) -> str:
     """The card's section on loading the model called `name`. `loader` is from `loader_of`."""
     arguments = repr(name) + (f", revision={revision!r}" if revision else "")
-    arguments += ", trust_remote_code=True" if loader["remote_code"] else ""
-    template = {"native": _NATIVE, "onnx": _ONNX, "dense": _DENSE}.get(str(loader["format"]), _FOREIGN)
-    return f"{_START}\n## Loading this model\n{template.format(**loader, arguments=arguments)}\n{_END}"
+    arguments += ", trust_remote_code=True" if loader["remote_code"] and loader["format"] not in ("gguf", "mlx") else ""
+    templates = {"native": _NATIVE, "onnx": _ONNX, "dense": _DENSE, "gguf": _GGUF, "mlx": _MLX}
+    commands = _gguf_commands(str(loader["file"]), name if is_on_hub else None, revision) if "file" in loader else ""
+    text = templates.get(str(loader["format"]), _FOREIGN).format(**loader, arguments=arguments, commands=commands)
+    return f"{_START}\n## Loading this model\n{text}\n{_END}"
+
+
+def _gguf_commands(file: str, repository: str | None, revision: str | None) -> str:
+    """Ollama takes its chat template from the Modelfile, so a repository is downloaded first."""
+    start = "# in this folder"
+    if repository:
+        branch = ["--revision", revision] if revision else []
+        start = shlex.join(["hf", "download", repository, *branch, "--local-dir", "my-model"]) + " && cd my-model"
+    return f"{start}\nollama create my-model -f Modelfile && ollama run my-model\nllama-cli -m {shlex.quote(file)}"
+
+
+def write_short_card(folder: Path, loader: Mapping[str, object]) -> None:
+    """Writes a card that only says how to run the model in `folder`."""
+    header = ModelCardData(tags=[TAG, str(loader["format"])]).to_yaml()
+    section = loading_instructions({"remote_code": False, **loader}, ".", None)
+    ModelCard(f"---\n{header}\n---\n{section}\n").save(folder / "README.md")
 
 
 def attach(model: PreTrainedModel) -> None:

@@ -11,13 +11,14 @@ from transformers import PreTrainedModel
 
 from ..compat.declarations import fp32_patterns
 from ..compat.ties import check_ties_are_known, tied_names
-from ..config import QuantConfig, matches, scheme_for, suggestion
+from ..config import QuantConfig, matches, packs_vocabulary, suggestion
 from ..methods import method_traits
 from ..nn.convert import DENSE_KINDS, can_pack, matrix_shape
 from ..structure.roles import in_task_head, is_router, vocabulary_layers
 from ..structure.stacks import StackLayout, find_stacks
 from ..tensor.scheme import Scheme
 from ..tensor.weight import QuantWeight, blank_weight
+from .schemes import Role, choose_scheme
 
 # Below one tile of rows, scales and padding cost more than packing saves.
 _NARROWEST = 8
@@ -49,7 +50,7 @@ class Plan:
 def make_plan(model: PreTrainedModel, config: QuantConfig, available: Collection[str] | None = None) -> Plan:
     """Plans for a dense model, which needs no weights. `available` names the tensors that the checkpoint holds, and
     defaults to all of the model's."""
-    check_ties_are_known(model, packs_embeddings=config.embedding_bits is not None)
+    check_ties_are_known(model, packs_embeddings=packs_vocabulary(config))
     available = model.state_dict() if available is None else available
     tied = tied_names(model)
     stacks = {name: layout for name, layout in find_stacks(model).items() if name in available}
@@ -96,7 +97,7 @@ def _decide_for_layers(
         return reason
     if not all(map(can_pack, modules)) or len({matrix_shape(module) for module in modules}) > 1:
         return "its weight is not a plain matrix of its own"
-    if is_vocabulary and not config.embedding_bits:
+    if is_vocabulary and not packs_vocabulary(config):
         return "embedding or head; set embedding_bits"
     if not any(f"{name}.weight" in available for name in group):
         return "not in the checkpoint"
@@ -109,7 +110,10 @@ def _decide_for_layers(
         return "router"
     if min(out_features, in_features) < _NARROWEST:
         return "too narrow to gain"
-    return scheme_for(config, group, is_embedding=is_vocabulary).fitted(in_features)
+    role: Role = "other"
+    if is_vocabulary:
+        role = "embedding" if all(isinstance(module, nn.Embedding) for module in modules) else "head"
+    return choose_scheme(config, model.config, group, role, in_features)
 
 
 def _decide_for_stack(
@@ -122,7 +126,7 @@ def _decide_for_stack(
         return "experts that several blocks share"
     if min(layout.rows, layout.in_features) < _NARROWEST:
         return "too narrow to gain"
-    return scheme_for(config, (name,), is_embedding=False).fitted(layout.in_features)
+    return choose_scheme(config, model.config, (name,), "other", layout.in_features)
 
 
 def _reason_to_exclude(model: PreTrainedModel, config: QuantConfig, group: TiedGroup) -> str | None:

@@ -20,6 +20,7 @@ from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe_layer
 from ..tensor.weight import TENSOR_NAMES
 from . import instructions, inventory, parallel, peft, registration, remote_code, side_files
+from .export_format import resolve_options
 from .limits import check_limits
 from .loading import Loading, NativeLoading, StreamingLoading, start_quantizing
 from .placement import DeviceMap, check_can_place, place
@@ -34,7 +35,11 @@ class Quantizer(HfQuantizer):
     _loading: Loading  # exists only while the model loads, as it refers to the model
 
     def __init__(self, quantization_config: QuantConfig, **kwargs: object) -> None:
-        super().__init__(resolve_defaults(quantization_config, bool(kwargs.get("pre_quantized", True))), **kwargs)
+        if kwargs.get("pre_quantized", True):
+            super().__init__(resolve_defaults(quantization_config, pre_quantized=True), **kwargs)
+        else:
+            super().__init__(resolve_options(quantization_config), **kwargs)
+        self.gguf_template: str | None = self.quantization_config.export_template  # for `export`
         self.reasons: dict[str, str] = {}  # why a layer is dense, or was not fully calibrated
         self.write_counts_at_load: dict[str, int] = {}  # see `remote_code.write_counts`
         self.source_options: dict[str, str | bool] = {}  # for finding the tokenizer and other files later

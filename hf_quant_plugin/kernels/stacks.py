@@ -23,6 +23,14 @@ def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
     return w.with_tensors(tensors)._replace(out_features=height)
 
 
+def row_range(w: ResidentWeight, start: int, stop: int) -> ResidentWeight:
+    """Returns a view of some rows of a weight that has no input scale. `start` must be a multiple of 8."""
+    part = slice(start // 8, -(-stop // 8)) if w.is_tiled else slice(start, stop)
+    return w.with_tensors({name: tensor[part] for name, tensor in w.tensors().items()})._replace(
+        out_features=stop - start
+    )
+
+
 def checked_choices(index: Tensor, experts: int) -> list[int]:
     """Returns `index` as a list, and raises if it names an expert that is not there."""
     chosen = index.tolist()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from .ggml_types import GGML_TYPES
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -15,8 +17,10 @@ if TYPE_CHECKING:
     from ..tensor.weight import QuantWeight
 
 
-# The codebooks with a table of levels that levels.py can fit scales for. Others only come from imports.
+# The codebooks with a table of levels that levels.py can fit scales for.
 LEVEL_CODEBOOKS = ("nf4", "fp8", "mxfp4", "nvfp4")
+# Those of MLX and ggml, whose scales block_scales.py fits. Any other codebook only comes from imports.
+BLOCK_CODEBOOKS = ("affine", *GGML_TYPES)
 _UNIFORM_ONLY = ("uniform",)
 
 
@@ -28,7 +32,7 @@ class Method:
     # A method that needs data uses it for the layers that its samples do not reach.
     rounding: str = "search:quantize_with_range_search"
     driver: str | None = None  # "file:class" in calibration/drivers/, if the method needs data
-    codebooks: tuple[str, ...] = (*_UNIFORM_ONLY, *LEVEL_CODEBOOKS)
+    codebooks: tuple[str, ...] = (*_UNIFORM_ONLY, *LEVEL_CODEBOOKS, *BLOCK_CODEBOOKS)
     has_input_scale: bool = False
     has_fractional_zero_points: bool = False
     compensates_errors: bool = False  # passes each input's rounding error on to the others, as GPTQ does
@@ -53,7 +57,11 @@ METHODS = {
     "hqq": Method("hqq:hqq", codebooks=_UNIFORM_ONLY, has_fractional_zero_points=True),
     "sinq": Method("sinq:sinq", has_input_scale=True, has_fractional_zero_points=True),
     "awq": Method(
-        driver="awq:AwqDriver", codebooks=_UNIFORM_ONLY, folds_scales=True, forward_passes=2.0, roundings=26.0
+        driver="awq:AwqDriver",
+        codebooks=(*_UNIFORM_ONLY, *BLOCK_CODEBOOKS),
+        folds_scales=True,
+        forward_passes=2.0,
+        roundings=26.0,
     ),
     "gptq": Method(driver="gptq:GptqDriver", compensates_errors=True, forward_passes=4.5, roundings=9.0),
     "tuned": Method(

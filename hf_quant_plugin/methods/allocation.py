@@ -1,7 +1,7 @@
 """Spends a budget of bits where each one lowers the loss the most."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -10,24 +10,32 @@ class Option(NamedTuple):
     loss: float
 
 
-def allocate(units: Sequence[Mapping[int, Option]], budget: float) -> list[int]:
-    """Chooses a width for each unit. All start at their narrowest, then the best upgrade that fits is taken."""
-    chosen = [min(options) for options in units]
-    left = budget - sum(options[bits].size for options, bits in zip(units, chosen, strict=True))
-    upgrades: list[tuple[float, int]] = []
+def allocate(units: Sequence[Sequence[Option]], budget: float) -> list[int]:
+    """Returns the index of an option for each unit. Each unit lists its options from the smallest.
+
+    All start at their first, and then the upgrade that gains the most for its size is taken, while any fits.
+    """
+    chosen = [0] * len(units)
+    left = budget - sum(options[0].size for options in units)
+    upgrades: list[tuple[float, int, int]] = []
 
     def offer(unit: int) -> None:
-        if wider := units[unit].get(chosen[unit] + 1):
-            now = units[unit][chosen[unit]]
-            heapq.heappush(upgrades, ((wider.loss - now.loss) / max(wider.size - now.size, 1), unit))
+        now = units[unit][chosen[unit]]
+        offers = [
+            ((option.loss - now.loss) / max(option.size - now.size, 1), unit, index)
+            for index, option in enumerate(units[unit])
+            if index > chosen[unit] and option.size - now.size <= left
+        ]
+        if offers:
+            heapq.heappush(upgrades, min(offers))
 
     for unit in range(len(units)):
         offer(unit)
     while upgrades:
-        _, unit = heapq.heappop(upgrades)
-        cost = units[unit][chosen[unit] + 1].size - units[unit][chosen[unit]].size
+        _, unit, index = heapq.heappop(upgrades)
+        cost = units[unit][index].size - units[unit][chosen[unit]].size
         if cost <= left:
             left -= cost
-            chosen[unit] += 1
-            offer(unit)
+            chosen[unit] = index
+        offer(unit)
     return chosen

@@ -7,9 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..tensor.groups import in_groups
-from ..tensor.scheme import Scheme
+from ..tensor.scheme import UNIFORM, Scheme
+from ..tensor.weight import QuantWeight
 from .grid import nearest_codes
-from .rtn import full_range
+from .ladder import formula_of
+from .levels import round_to_levels
+from .rtn import full_range, rtn
 
 _EXPONENTS = tuple(i / 10 for i in range(1, 10))
 _LARGEST_SCALE = 64.0  # keeps folded weights well inside fp16
@@ -17,6 +20,9 @@ _CLIP_STEPS = (0.0, 0.4, 0.8, 1.3, 2.0, 3.0)  # of the grid, cut from one end of
 
 
 def _round_groups(groups: Tensor, scheme: Scheme) -> Tensor:
+    """An evenly spaced grid of the same width stands in for any other codebook during the search."""
+    if scheme.codebook != UNIFORM:
+        scheme = Scheme(scheme.bits, scheme.group_size, symmetric=not formula_of(scheme.codebook).has_offset)
     grid = full_range(groups, scheme)
     return nearest_codes(groups, grid, scheme).sub_(grid.zero).mul_(grid.scale)
 
@@ -72,3 +78,8 @@ def search_clip(weight: Tensor, scheme: Scheme, hessian: Tensor) -> Tensor:
 
 def clip_weight(weight: Tensor, limits: Tensor, group_size: int) -> Tensor:
     return in_groups(weight, group_size).clamp(limits[..., :1], limits[..., 1:]).flatten(1)[:, : weight.shape[1]]
+
+
+def round_scaled(weight: Tensor, scheme: Scheme) -> QuantWeight:
+    """Rounds a weight once it is scaled and clipped. Its columns' sizes then no longer show which inputs matter."""
+    return rtn(weight, scheme) if scheme.codebook == UNIFORM else round_to_levels(weight, scheme)

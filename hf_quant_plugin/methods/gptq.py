@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..tensor.groups import row_slabs
 from ..tensor.scheme import UNIFORM, Scheme
-from .grid import Grid, Rounding, fit_grid, reciprocal, storable_scale
-from .levels import Importance, LevelRounding, fit_scales, formula_of, ladder_of
+from .grid import Grid, Importance, Rounding, fit_grid, reciprocal, storable_scale
+from .ladder import formula_of, ladder_of
+from .levels import LevelRounding, fit_scales
 from .search import search_range
 
 _DAMPING = 0.01
@@ -119,12 +120,15 @@ class _LevelRounder:
     def __init__(self, weight: Tensor, scheme: Scheme, weigh: Importance) -> None:
         self.stored, self.scheme = fit_scales(weight, scheme, weigh), scheme
         self.ladder = ladder_of(scheme.codebook, scheme.bits, weight.device)
-        self.scales = formula_of(scheme.codebook).scales(self.stored).T.contiguous()
+        formula = formula_of(scheme.codebook)
+        self.scales = formula.scales(self.stored).T.contiguous()
+        self.offsets = formula.offsets(self.stored).T.contiguous() if formula.has_offset else None
         self.inverses = reciprocal(self.scales)
 
     def round_column(self, column: Tensor, group: int) -> tuple[Tensor, Tensor]:
-        unrounded = column * self.inverses[group]
-        return unrounded, self.ladder.round(unrounded).mul_(self.scales[group])
+        offset = 0.0 if self.offsets is None else self.offsets[group]
+        unrounded = (column - offset).mul_(self.inverses[group])
+        return unrounded, self.ladder.round(unrounded).mul_(self.scales[group]).add_(offset)
 
     def finish(self, unrounded: Tensor) -> LevelRounding:
         return LevelRounding(unrounded, self.stored, self.scheme)

@@ -28,6 +28,8 @@ class Grid(NamedTuple):
 
 # Takes groups `[rows, groups, size]` and the columns that they came from; gives `[rows, groups, 1]`.
 FitGroups = Callable[[Tensor, slice], Grid]
+# Takes groups `[rows, groups, size]` and the columns that they came from. Weighs each value's squared error.
+Importance = Callable[[Tensor, slice], Tensor]
 
 
 def float_slabs(weight: Tensor, input_scale: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:

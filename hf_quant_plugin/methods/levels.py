@@ -1,20 +1,21 @@
 """Rounds to a codebook's table of levels, such as NF4's or FP4's. grid.py does the same for uniform codes."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..tensor.codebooks import CODEBOOKS, require_codebook
-from ..tensor.codebooks.scaled import Formula, ScaleCode, ScaledCodebook
+from ..tensor.codebooks import require_codebook
+from ..tensor.codebooks.scaled import Formula, ScaleCode
 from ..tensor.groups import per_input
 from ..tensor.packing import pack
 from ..tensor.scheme import Scheme
 from ..tensor.weight import QuantWeight
-from . import LEVEL_CODEBOOKS
-from .grid import Grid, fit_groups, float_slabs, reciprocal, storable_scale
+from . import BLOCK_CODEBOOKS, LEVEL_CODEBOOKS
+from .block_scales import fit_block_scales
+from .grid import Grid, Importance, fit_groups, float_slabs, reciprocal, storable_scale
+from .ladder import Ladder, formula_of, ladder_of
 
 # The scales to try, as multiples of the one that puts a group's largest value on the largest level. A smaller
 # one clips that value. FP4 has wide gaps below its top, so a larger one sometimes fits better.
@@ -24,63 +25,9 @@ _LARGEST_E4M3 = 448.0
 # that they join, and a matrix can then take a factor up to 16 times its own with no scale rounded.
 _E4M3_STEP = 2.0**-5
 
-# Takes groups `[rows, groups, size]` and the columns that they came from. Weighs each value's squared error.
-Importance = Callable[[Tensor, slice], Tensor]
-
-
-class Ladder(NamedTuple):
-    """A codebook's levels in rising order. A value's position on it is fractional between two levels."""
-
-    levels: Tensor  # fp32
-    codes: Tensor  # uint8: the code of each level
-    midpoints: Tensor  # between neighbouring levels
-    by_high_bits: Tensor  # the nearest level for each value of an fp32's upper 16 bits, counted from -32768
-
-    def nearest_rung(self, values: Tensor) -> Tensor:
-        return torch.bucketize(values.contiguous(), self.midpoints)
-
-    def round(self, values: Tensor) -> Tensor:
-        return self.levels.take(self.nearest_rung(values))
-
-    def round_roughly(self, values: Tensor) -> Tensor:
-        """Is several times as fast as `round`, but may pick the other level within 0.4% of a midpoint."""
-        cells = (values.contiguous().view(torch.int32) >> 16).add_(1 << 15)
-        return self.by_high_bits.index_select(0, cells.flatten()).view_as(values)
-
-    def encode(self, values: Tensor) -> Tensor:
-        return self.codes.take(self.nearest_rung(values))
-
-    def position(self, values: Tensor) -> Tensor:
-        """Interpolates between the rungs on either side. Past an end, it carries on with the last gap."""
-        below = torch.bucketize(values.contiguous(), self.levels).sub_(1).clamp_(0, len(self.levels) - 2)
-        return below + (values - self.levels.take(below)) / self.levels.diff().take(below)
-
-
-@cache
-def ladder_of(codebook: str, bits: int, device: torch.device) -> Ladder:
-    with torch.inference_mode(False):
-        values = formula_of(codebook).code_values(torch.arange(1 << bits, dtype=torch.uint8, device="cpu")).tolist()
-        code_of: dict[float, int] = {}
-        for code, value in enumerate(values):
-            if value == value:  # not NaN
-                code_of.setdefault(value, code)  # and -0.0 is left out, as it equals 0.0
-        levels = torch.tensor(sorted(code_of), dtype=torch.float32, device=device)
-        codes = torch.tensor([code_of[value] for value in sorted(code_of)], dtype=torch.uint8, device=device)
-        midpoints = (levels[1:] + levels[:-1]) / 2
-        cells = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32, device=device)
-        centres = (cells << 16 | 1 << 15).view(torch.float32)
-        return Ladder(levels, codes, midpoints, levels[torch.bucketize(centres, midpoints)])
-
-
-def formula_of(codebook: str) -> Formula:
-    found = CODEBOOKS[codebook]
-    if not isinstance(found, ScaledCodebook):
-        raise ValueError(f"Nothing can be rounded to the {codebook!r} codebook, as it declares no levels.")
-    return found.formula
-
 
 class LevelRounding(NamedTuple):
-    """A weight one step short of packing: its values in units of each group's scale, not yet rounded."""
+    """A weight one step short of packing: its values less their offsets, in units of their scales, not yet rounded."""
 
     values: Tensor  # fp32 [out, in]
     scales: Mapping[str, Tensor]  # as they are stored, by name
@@ -96,10 +43,14 @@ def round_to_levels(
 ) -> QuantWeight:
     """Chooses and stores the scales first, then rounds each value of `weight / input_scale` to its nearest level."""
     scales = fit_scales(weight, scheme, importance, input_scale)
-    inverse = reciprocal(formula_of(scheme.codebook).scales(scales))
+    formula = formula_of(scheme.codebook)
     ladder, inputs, parts = ladder_of(scheme.codebook, scheme.bits, weight.device), weight.shape[1], []
     for slab, values in float_slabs(weight, input_scale):
-        parts.append(pack(ladder.encode(values.mul_(per_input(inverse[slab], scheme.group_size, inputs))), scheme.bits))
+        own_scales = {name: tensor[slab] for name, tensor in scales.items()}
+        if formula.has_offset:
+            values.sub_(per_input(formula.offsets(own_scales), scheme.group_size, inputs))
+        values.mul_(per_input(reciprocal(formula.scales(own_scales)), scheme.group_size, inputs))
+        parts.append(pack(ladder.encode(values), scheme.bits))
     return _make_weight(torch.cat(parts), scales, input_scale, inputs, scheme)
 
 
@@ -107,6 +58,8 @@ def fit_scales(
     weight: Tensor, scheme: Scheme, importance: Importance | None = None, input_scale: Tensor | None = None
 ) -> dict[str, Tensor]:
     """Returns the stored scales with the least weighted squared error that a few tries can find."""
+    if scheme.codebook in BLOCK_CODEBOOKS:
+        return fit_block_scales(weight, scheme, importance, input_scale)
     require_codebook(scheme.codebook, LEVEL_CODEBOOKS, "Rounding")
     formula, ladder = formula_of(scheme.codebook), ladder_of(scheme.codebook, scheme.bits, weight.device)
     top = float(ladder.levels[-1])

@@ -7,7 +7,7 @@ from ..tensor.codebooks.scaled import ScaleCode
 from ..tensor.packing import pack
 from ..tensor.weight import QuantWeight
 from .grid import reciprocal
-from .levels import formula_of, ladder_of
+from .ladder import formula_of, ladder_of
 
 # An edit is refused if more than this share of it lies beyond the levels that its groups can reach.
 _MOST_CLIPPED = 0.25

@@ -6,7 +6,9 @@ from torch import Tensor
 from ..tensor.codebooks.uniform import symmetric_zero_point
 from ..tensor.scheme import UNIFORM, Scheme
 from ..tensor.weight import QuantWeight
+from . import BLOCK_CODEBOOKS
 from .grid import Grid, fit_grid, reciprocal, round_to_grid, storable_zero
+from .importance import column_sizes, importance_by_size
 from .levels import round_to_levels
 
 
@@ -29,6 +31,8 @@ def full_range(groups: Tensor, scheme: Scheme, fractional: bool = False) -> Grid
 
 
 def rtn(weight: Tensor, scheme: Scheme) -> QuantWeight:
+    if scheme.codebook in BLOCK_CODEBOOKS:
+        return round_to_levels(weight, scheme, importance_by_size(column_sizes(weight)))
     if scheme.codebook != UNIFORM:
         return round_to_levels(weight, scheme)
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, lambda groups, _: full_range(groups, scheme)))

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from ..tensor.scheme import UNIFORM, Scheme
 from ..tensor.weight import QuantWeight
+from . import BLOCK_CODEBOOKS
 from .grid import Grid, fit_grid, nearest_codes, reciprocal, round_to_grid, storable_zero, unrounded_codes
+from .importance import outlier_importance
 from .levels import round_to_levels
-from .rtn import full_range
+from .rtn import full_range, rtn
 
 # How many steps of the grid each try leaves outside it. The first is the whole range.
 _CLIPPED_STEPS = (0.0, -0.6, 0.6, 1.2, 2.0)
@@ -57,6 +59,8 @@ def search_range(groups: Tensor, importance: Tensor, scheme: Scheme, fractional:
 
 def quantize_with_range_search(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Rounds as well as can be done with neither data nor an input scale, for a layer that no sample reaches."""
+    if scheme.codebook in BLOCK_CODEBOOKS:
+        return rtn(weight, scheme)
     if scheme.codebook != UNIFORM:
         return round_to_levels(weight, scheme, lambda groups, _: outlier_importance(groups))
 
@@ -64,10 +68,3 @@ def quantize_with_range_search(weight: Tensor, scheme: Scheme) -> QuantWeight:
         return search_range(groups, outlier_importance(groups), scheme, fractional=False)
 
     return round_to_grid(weight, scheme, fit_grid(weight, scheme, fit))
-
-
-def outlier_importance(groups: Tensor) -> Tensor:
-    """Gives more importance to a weight that stands out from its group, which is seldom an accident."""
-    relative = groups.abs()
-    relative.mul_(reciprocal(relative.mean(-1, keepdim=True)))
-    return relative.square_().mul_(0.5).add_(1)

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ..tensor.groups import per_input
 from ..tensor.weight import QuantWeight
-from .grid import Grid, Rounding, storable_scale
-from .levels import LevelRounding, formula_of, ladder_of
+from .gains import gain_like, with_gain
+from .grid import Grid, Rounding
+from .ladder import formula_of, ladder_of
+from .levels import LevelRounding
 
 
 class Learnable(ABC):
-    """`codes` are unrounded positions among the levels, and `log_gain` changes each group's scale."""
+    """`codes` are unrounded positions among the levels, and `log_gain` changes the scales."""
 
     def __init__(self, codes: Tensor, last_code: int, scale: Tensor, group_size: int) -> None:
         self.last_code, self.scale, self.group_size = last_code, scale, group_size
@@ -29,7 +31,12 @@ class Learnable(ABC):
         self.codes.data.clamp_(-0.49, self.last_code + 0.49)
 
     def dense(self) -> Tensor:
-        return self._levels() * per_input(self.scale * self.log_gain.exp(), self.group_size, self.codes.shape[1])
+        return self._levels() * self._with_gain(self.scale)
+
+    def _with_gain(self, values: Tensor) -> Tensor:
+        """`[out, groups]` -> `[out, in]`. With two levels of scales, a run of groups shares each gain."""
+        gain = self.log_gain.exp().repeat_interleave(values.shape[1] // self.log_gain.shape[1], 1)
+        return per_input(values * gain, self.group_size, self.codes.shape[1])
 
     @abstractmethod
     def _levels(self) -> Tensor:
@@ -58,21 +65,24 @@ class _LearnableLevels(Learnable):
     def __init__(self, start: LevelRounding) -> None:
         scheme = start.scheme
         self.ladder = ladder_of(scheme.codebook, scheme.bits, start.values.device)
-        scale = formula_of(scheme.codebook).scales(start.scales)
+        formula = formula_of(scheme.codebook)
+        scale = formula.scales(start.scales)
         super().__init__(self.ladder.position(start.values), len(self.ladder.levels) - 1, scale, scheme.group_size)
         self.stored_scales, self.scheme = start.scales, scheme
         (self.gaps,) = torch.gradient(self.ladder.levels)
-        # A scale that is a code has too few values to be learnt in small steps.
-        self.log_gain.requires_grad_(start.scales["scale"].is_floating_point())
+        self.offset = formula.offsets(start.scales) if formula.has_offset else None
+        like = gain_like(start.scales, scheme)
+        self.log_gain = torch.zeros_like(scale if like is None else like.float(), requires_grad=like is not None)
+
+    def dense(self) -> Tensor:
+        return super().dense() if self.offset is None else super().dense() + self._with_gain(self.offset)
 
     def _levels(self) -> Tensor:
         rungs = self.codes.detach().round().long()
         return self.ladder.levels.take(rungs) + (self.codes - self.codes.detach()) * self.gaps.take(rungs)
 
     def packed(self) -> QuantWeight:
-        scales = self.stored_scales
-        if self.log_gain.requires_grad:
-            scales = {"scale": storable_scale(self.scale * self.log_gain.detach().exp())}
+        scales = {**self.stored_scales, **with_gain(self.stored_scales, self.scheme, self.log_gain.detach().exp())}
         return LevelRounding(self._levels().detach(), scales, self.scheme).packed()
 
 

@@ -69,7 +69,7 @@ def _format_header(record: Record, source_card: Path) -> str:
         header["base_model"] = record.base_model
         if format != "dense":
             header["base_model_relation"] = "quantized"
-    header["library_name"] = None if format == "onnx" else "transformers"
+    header["library_name"] = {"onnx": None, "gguf": "gguf", "mlx": "mlx"}.get(str(format), "transformers")
     header["tags"] = [TAG] if format in ("native", "dense") else [TAG, format]
     return header.to_yaml()
 

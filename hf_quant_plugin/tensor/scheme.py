@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 UNIFORM = "uniform"
+AFFINE = "affine"
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from hf_quant_plugin import QuantConfig, export
 from hf_quant_plugin.compat.loader import HAS_CONVERSIONS
-from hf_quant_plugin.config import resolve_defaults
+from hf_quant_plugin.config import with_options
 from hf_quant_plugin.exports import exporting, writing
+from hf_quant_plugin.exports.sources import Sources
+from hf_quant_plugin.integration.export_format import resolve_options
 from hf_quant_plugin.integration.plan import make_plan
 from hf_quant_plugin.tensor.scheme import Scheme
 from hf_quant_plugin.tensor.weight import blank_weight
@@ -32,9 +34,8 @@ def check_plan(folder, format, **options):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(architecture)
     config = QuantConfig(**{"method": "rtn", **({} if "codebook" in options else {"group_size": 32}), **options})
-    config = resolve_defaults(config, pre_quantized=False)
-    blanks = {group[0]: blank for group, blank in make_plan(model, config).blanks.items()}
-    exporting.check_plan(format, model, blanks, config.group_size)
+    config = resolve_options(with_options(config, export_format=format))
+    exporting.check_plan(model, config, make_plan(model, config), Sources())
 
 
 def assert_comes_back(model, folder, format):

@@ -82,7 +82,7 @@ def test_calibration_beats_rounding_and_resumes(tiny, tmp_path, codebook):
         ({"codebook": "nf4", "overrides": {"mlp": {"bits": 8}}}, r"overrides\['mlp'\].*set codebook to 'uniform'"),
         ({"codebook": "nf4", "method": "hqq"}, "does not work with the nf4 codebook"),
         ({"codebook": "nf4", "target_bits": 3}, "target_bits chooses among uniform codes"),
-        ({"codebook": "q4_k"}, "only read from other tools' files"),
+        ({"codebook": "nf4_nested"}, "only read from other tools' files"),
     ],
 )
 def test_options_that_do_not_fit_the_codebook_are_named(tiny, options, message):

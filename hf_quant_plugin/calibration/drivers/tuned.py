@@ -34,8 +34,6 @@ class TunedDriver(GptqDriver):
         return dense
 
     def finish(self, workspace: Workspace, calibrated: list[QuantLayer], batches: list[Inputs]) -> None:
-        # A scale that is a code has too few values to be learnt in small steps.
-        calibrated = [layer for layer in calibrated if layer.stored().scale.is_floating_point()]
         if not calibrated:
             return
         steps = max(1, self.config.tuning_steps // 4)

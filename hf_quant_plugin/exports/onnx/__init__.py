@@ -16,6 +16,7 @@ from ...structure.stacks import find_stacks
 from ...tensor.weight import QuantWeight
 from ..checks import check_in_memory, check_layer
 from ..layers import kind_of
+from ..sources import Sources
 from .configs import write_configs
 from .decoder import Decoder
 from .export_copy import make_export_copy
@@ -23,7 +24,7 @@ from .export_copy import make_export_copy
 _PACKAGES = ("onnx", "onnx_ir", "onnxscript", "onnxruntime")
 
 
-def check_architecture(model: PreTrainedModel) -> None:
+def check_architecture(model: PreTrainedModel, sources: Sources) -> None:
     """Makes the refusals that need no weights, so `model` may be on the meta device."""
     if missing := [name for name in _PACKAGES if not find_spec(name)]:
         if sys.version_info < (3, 11):
@@ -36,12 +37,12 @@ def check_architecture(model: PreTrainedModel) -> None:
         )
 
 
-def prepare(model: PreTrainedModel, format: str) -> Callable[[Path], None]:
+def prepare(model: PreTrainedModel, format: str, sources: Sources) -> Callable[[Path], None]:
     """Checks the model's layers, and returns a function that writes it into an empty folder.
 
     PEFT's wrapper can stand in for `model`, and its adapters then become part of the graph.
     """
-    check_architecture(model)
+    check_architecture(model, sources)
     check_in_memory(model, with_buffers=True)
     for name, layer in model.named_modules():
         if not isinstance(layer, QuantLayer):
@@ -59,7 +60,9 @@ def _stack_error(name: str) -> ValueError:
     )
 
 
-def check_plan(model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int) -> None:
+def check_plan(
+    model: PreTrainedModel, format: str, blanks: Mapping[str, QuantWeight], group_size: int, sources: Sources
+) -> None:
     """Raises what `prepare` would once the dense `model` had these layers and stacks packed."""
     if stacks := blanks.keys() & find_stacks(model).keys():
         raise _stack_error(min(stacks))

@@ -21,6 +21,7 @@ class Change(NamedTuple):
     rows: Callable[[PretrainedConfig, int], Tensor] | None = None  # takes the number of rows
     columns: Callable[[PretrainedConfig, int], Tensor] | None = None
     values: Callable[[Tensor], Tensor] | None = None
+    values_to_file: Callable[[Tensor], Tensor] | None = None  # the inverse of `values`
 
 
 def _swap_axes(count: int, outer: int, first: int, second: int) -> Tensor:
@@ -50,11 +51,8 @@ def _value_heads_after_keys(config: PretrainedConfig, rows: int) -> Tensor:
     return torch.cat([torch.arange(first), first + _value_heads(config, rows - first)])
 
 
-def _log_of_negative(values: Tensor) -> Tensor:
-    return torch.log(-values)
-
-
-_MINUS_ONE = Change(values=lambda values: values - 1)
+_LOG_OF_NEGATIVE = Change(values=lambda values: torch.log(-values), values_to_file=lambda values: -values.exp())
+_MINUS_ONE = Change(values=lambda values: values - 1, values_to_file=lambda values: values + 1)
 _NORMS_FROM_ONE = {"*norm.weight": _MINUS_ONE}
 _ROTARY_HALVES = {
     "*.attn_q.*": Change(rows=lambda config, rows: _rotary_halves(config.num_attention_heads, rows)),
@@ -69,7 +67,7 @@ _FALCON_QKV = {
 _DELTA_NET = {
     "*.ssm_norm.weight": Change(),
     **_NORMS_FROM_ONE,
-    "*.ssm_a": Change(rows=_value_heads, values=_log_of_negative),
+    "*.ssm_a": _LOG_OF_NEGATIVE._replace(rows=_value_heads),
     **dict.fromkeys(("*.ssm_dt.*", "*.ssm_alpha.*", "*.ssm_beta.*", "*.attn_gate.*"), Change(rows=_value_heads)),
     **dict.fromkeys(("*.attn_qkv.*", "*.ssm_conv1d.*"), Change(rows=_value_heads_after_keys)),
     "*.ssm_out.weight": Change(columns=_value_heads),
@@ -111,7 +109,7 @@ ARCHITECTURES = {
     "granitemoe": Architecture(configs.granite_moe, _ROTARY_HALVES, {"router.weight": "ffn_gate_inp.weight"}),
     "lfm2": Architecture(configs.lfm2),
     "llama": Architecture(configs.llama, _ROTARY_HALVES, stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")),
-    "mamba": Architecture(configs.mamba, {"*.ssm_a": Change(values=_log_of_negative)}),
+    "mamba": Architecture(configs.mamba, {"*.ssm_a": _LOG_OF_NEGATIVE}),
     "minimax-m2": Architecture(configs.minimax_m2, names={"e_score_correction_bias": "exp_probs_b.bias"}),
     "nemotron": Architecture(configs.nemotron, _NORMS_FROM_ONE),
     "phi3": Architecture(configs.phi3, stop_tokens=("<|end|>",)),

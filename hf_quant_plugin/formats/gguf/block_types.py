@@ -52,9 +52,14 @@ def import_gguf() -> ModuleType:
     try:
         return import_module("gguf")
     except ImportError as error:
-        raise ImportError("Reading a GGUF file needs the gguf package: pip install 'hf_quant_plugin[gguf]'") from error
+        raise ImportError("GGUF needs the gguf package: pip install 'hf_quant_plugin[gguf]'") from error
 
 
 def known_types() -> dict[int, BlockType]:
     """Returns the types that the gguf package knows, by their numbers in a file."""
     return {kind.value: BlockType(kind.name, *sizes) for kind, sizes in import_gguf().GGML_QUANT_SIZES.items()}
+
+
+def type_named(name: str) -> BlockType:
+    gguf = import_gguf()
+    return BlockType(name, *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]])

@@ -8,7 +8,7 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import prod
 from pathlib import Path
@@ -55,6 +55,8 @@ class Header:
     paths: Sequence[Path]
     metadata: Mapping[str, Value]
     tensors: Mapping[str, TensorInfo]
+    # The number of each value's type, and for an array that of its items too. Writing the metadata again needs them.
+    value_types: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def architecture(self) -> str:
@@ -70,6 +72,9 @@ class Header:
     def main_type(self) -> BlockType | None:
         """The quantized type that takes the most bytes, or None if the file holds only floats."""
         return next((kind for kind, _ in self.bytes_by_type().most_common() if not kind.is_float), None)
+
+
+_Part = tuple[dict[str, Value], list[TensorInfo], dict[str, tuple[int, ...]]]  # as the last fields of `Header`
 
 
 def damaged(path: Path, fault: str) -> ValueError:
@@ -88,9 +93,9 @@ def read_header(path: Path) -> Header:
     """Reads a file, along with its other parts if it is split. No tensor's values are read."""
     paths = [path.with_name(name) for name in part_names(path.name)]
     parts = [_read_part(each) for each in paths]
-    metadata = parts[0][0]
+    metadata, _, value_types = parts[0]
     tensors: dict[str, TensorInfo] = {}
-    for number, (each, (own_metadata, own_tensors)) in enumerate(zip(paths, parts, strict=True)):
+    for number, (each, (own_metadata, own_tensors, _)) in enumerate(zip(paths, parts, strict=True)):
         if (count := own_metadata.get("split.count") or 1) != len(paths) or own_metadata.get("split.no", 0) != number:
             raise ValueError(
                 f"{each} says that it is one of {count!r:.20} parts, but its name does not fit its place among them. "
@@ -103,10 +108,10 @@ def read_header(path: Path) -> Header:
         raise damaged(paths[0], f"it counts {count!r:.20} tensors, and its parts hold {len(tensors)}")
     if not isinstance(metadata.get("general.architecture"), str):
         raise damaged(paths[0], "it has no general.architecture")
-    return Header(paths, metadata, tensors)
+    return Header(paths, metadata, tensors, value_types)
 
 
-def _read_part(path: Path) -> tuple[dict[str, Value], list[TensorInfo]]:
+def _read_part(path: Path) -> _Part:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Copy or download it; a split model needs all of its parts.")
     with open(path, "rb") as file:
@@ -123,7 +128,7 @@ class _Parser:
         self.place = "its header"  # what is being read, for errors
         self.array_values = 0
 
-    def parse(self) -> tuple[dict[str, Value], list[TensorInfo]]:
+    def parse(self) -> _Part:
         if (version := self._integer("I")) not in _VERSIONS:
             raise ValueError(f"{self.path} has GGUF version {version}. Only little-endian versions 2 and 3 are read.")
         tensor_count, key_count = self._integer("Q"), self._integer("Q")
@@ -131,11 +136,12 @@ class _Parser:
             fault = f"it counts {tensor_count:,} tensors and {key_count:,} keys, and the limit is {MAX_ENTRIES:,}"
             raise damaged(self.path, fault)
         metadata: dict[str, Value] = {}
+        value_types: dict[str, tuple[int, ...]] = {}
         for _ in range(key_count):
             key = self._name()
             if key in metadata:
                 raise damaged(self.path, f"it holds a second {key}")
-            metadata[key] = self._value(self._integer("I"))
+            metadata[key], value_types[key] = self._value(self._integer("I"))
             self.place = f"the entry after {key}"
         types = known_types()
         entries = [self._tensor_entry(types) for _ in range(tensor_count)]
@@ -146,7 +152,7 @@ class _Parser:
         data_start = self.position + -self.position % alignment
         tensors = [TensorInfo(name, shape, kind, self.path, data_start + start) for name, shape, kind, start in entries]
         self._check_places(tensors, alignment)
-        return metadata, tensors
+        return metadata, tensors, value_types
 
     def _take(self, size: int) -> bytes:
         end = self.position + size
@@ -171,14 +177,14 @@ class _Parser:
         self.place = name
         return name
 
-    def _value(self, kind: int) -> Value:
+    def _value(self, kind: int) -> tuple[Value, tuple[int, ...]]:
         if kind != _ARRAY:
-            return self._values(kind, 1)[0]
+            return self._values(kind, 1)[0], (kind,)
         kind, count = self._integer("I"), self._integer("Q")
         self.array_values += count
         if self.array_values > MAX_ARRAY_VALUES:
             raise damaged(self.path, f"{self.place} counts {count:,} values, and the limit is {MAX_ARRAY_VALUES:,}")
-        return self._values(kind, count)
+        return self._values(kind, count), (_ARRAY, kind)
 
     def _values(self, kind: int, count: int) -> list[Value]:
         if kind == _STRING:

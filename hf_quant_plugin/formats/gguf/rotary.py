@@ -1,6 +1,7 @@
 """Works out a config's rotary settings. llama.cpp keeps some as metadata, and others as tensors of factors."""
 
 import math
+from collections.abc import Mapping
 
 from .metadata import Metadata
 
@@ -45,7 +46,7 @@ def _yarn_options(file: Metadata) -> dict[str, object]:
 def _from_divisors(file: Metadata, divisors: list[float], theta: float) -> dict[str, object]:
     """Finds settings that divide each frequency as the file does: Llama 3's if they fit, as more runtimes know them."""
     factor = max(divisors)
-    expected = [_llama_3_divisor(theta ** (-index / len(divisors)), factor) for index in range(len(divisors))]
+    expected = llama_3_divisors(len(divisors), theta, factor, _LLAMA_3)
     if all(math.isclose(found, value, rel_tol=1e-5) for found, value in zip(divisors, expected, strict=True)):
         return {"rope_type": "llama3", "factor": factor, **_LLAMA_3}
     unchanged = {
@@ -56,8 +57,13 @@ def _from_divisors(file: Metadata, divisors: list[float], theta: float) -> dict[
     return {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, **unchanged}
 
 
-def _llama_3_divisor(frequency: float, factor: float) -> float:
-    low, high, context = _LLAMA_3.values()
+def llama_3_divisors(count: int, theta: float, factor: float, settings: Mapping[str, float]) -> list[float]:
+    """Returns what each of `count` frequencies is divided by. `settings` has the other keys of that kind of scaling."""
+    low, high, context = (settings[key] for key in _LLAMA_3)
+    return [_llama_3_divisor(theta ** (-index / count), factor, low, high, context) for index in range(count)]
+
+
+def _llama_3_divisor(frequency: float, factor: float, low: float, high: float, context: float) -> float:
     turns = context * frequency / (2 * math.pi)
     kept = min(max((turns - low) / (high - low), 0), 1)
     return 1 / ((1 - kept) / factor + kept)

@@ -1,6 +1,5 @@
 """Finds which rows of a GGUF file make up each of a model's tensors. It reads only names and shapes."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,21 +15,10 @@ from ...compat.ties import tied_names
 from ...nn.convert import is_transposed
 from ...structure.roles import in_task_head
 from .architectures import Change, architecture_of
-from .block_types import import_gguf
 from .blocks import can_decode
 from .header import Header, TensorInfo
+from .names import Source, find_sources, numbers_in
 
-# The model's name for a projection of its experts -> the file's tensors that hold it.
-_EXPERT_PARTS = {
-    **dict.fromkeys(("gate_up_proj", "input_linear"), ("ffn_gate_exps", "ffn_up_exps")),
-    **dict.fromkeys(("gate_proj", "w1"), ("ffn_gate_exps",)),
-    **dict.fromkeys(("up_proj", "w3"), ("ffn_up_exps",)),
-    **dict.fromkeys(("down_proj", "output_linear", "w2"), ("ffn_down_exps",)),
-}
-_EXPERTS = re.compile(
-    rf".*\.(?:experts|block_sparse_moe)\.(?:(?P<index>\d+)\.)?(?P<part>{'|'.join(_EXPERT_PARTS)})(?:\.weight|(?P<bias>_bias))?"
-)
-_NORM_OF_ONE_HEAD = re.compile(r"(?P<norm>.*)\.norms\.(?P<index>\d+)\.weight")
 # Tensors that a converter may have joined from others, by rows. The parts after the first are equally high.
 _JOINED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
@@ -69,12 +57,6 @@ class Route:
         return sum(band.rows for band in self.bands)
 
 
-class _Source(NamedTuple):
-    names: list[str]  # in the file
-    matrix: int | None = None  # the model's tensor is this one of those that the file has stacked
-    is_stack: bool = False
-
-
 def _interleaved(config: object, rows: int) -> Tensor:
     return torch.arange(rows).view(2, -1).T.flatten()
 
@@ -97,11 +79,7 @@ class _Router:
     def __init__(self, header: Header, model: PreTrainedModel) -> None:
         self.header, self.model, self.architecture = header, model, architecture_of(header)
         self.declared = model.state_dict(keep_vars=True)
-        self.blocks = 1 + max((int(number) for name in self.declared for number in _numbers(name)[:1]), default=0)
-        gguf = import_gguf()
-        by_name = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-        self.name_map = gguf.get_tensor_name_map(by_name[header.architecture], self.blocks)
-        self.sources = {name: self._find_source(name) for name in self.declared}
+        self.sources = find_sources(header.architecture, model, header.tensors)
         self.wanted = {name for source in self.sources.values() if source for name in source.names}
 
     def route_all(self) -> dict[str, Route]:
@@ -122,28 +100,6 @@ class _Router:
         self._check_all_used(routes)
         return routes
 
-    def _find_source(self, name: str) -> _Source | None:
-        block = "".join(f"blk.{number}" for number in _numbers(name)[:1])
-        for ending, own_name in self.architecture.names.items():
-            if name.endswith(f".{ending}"):
-                return _Source([f"{block}.{own_name}"])
-        if match := _EXPERTS.fullmatch(name):
-            leaf = "bias" if match["bias"] else "weight"
-            index = None if match["index"] is None else int(match["index"])
-            return _Source([f"{block}.{part}.{leaf}" for part in _EXPERT_PARTS[match["part"]]], index, index is None)
-        if (match := _NORM_OF_ONE_HEAD.fullmatch(name)) and (mapped := self._map_name(f"{match['norm']}.weight")):
-            return _Source([mapped], int(match["index"]))
-        return _Source([mapped]) if (mapped := self._map_name(name)) else None
-
-    def _map_name(self, name: str) -> str | None:
-        """Looks a name up in the gguf package's map, which has some with the base model's prefix and some without."""
-        prefix = f"{self.model.base_model_prefix}."
-        bare = name.removeprefix(prefix)
-        found = (self.name_map.get_name(each, try_suffixes=(".weight", ".bias")) for each in (prefix + bare, bare))
-        mapped: str | None = next(filter(None, found), None)
-        # Converters add this ending to most parameters that have none.
-        return f"{mapped}.weight" if f"{mapped}.weight" in self.header.tensors else mapped
-
     def _locate(self, name: str) -> tuple[TensorInfo, int] | None:
         """Returns the tensor that holds `name`, and its place there: 0 if it comes first, and else -1 for the last."""
         if name in self.header.tensors:
@@ -154,7 +110,7 @@ class _Router:
                     return tensor, place and place - len(parts)
         return None
 
-    def _route(self, name: str, source: _Source) -> Route:
+    def _route(self, name: str, source: Source) -> Route:
         shape = self.declared[name].shape
         interleaves = source.is_stack and self.architecture.interleaves_experts
         matrix = list(shape[1:] if source.is_stack else shape) or [1]
@@ -175,7 +131,7 @@ class _Router:
     def _holder(self, name: str) -> nn.Module:
         return self.model.get_submodule(name.rpartition(".")[0])
 
-    def _band(self, target: str, name: str, matrix: list[int], source: _Source, matrices: range) -> Band:
+    def _band(self, target: str, name: str, matrix: list[int], source: Source, matrices: range) -> Band:
         """Finds the rows called `name`, which must have the shape `matrix` apart from any axes of length 1."""
         location = self._locate(name)
         assert location
@@ -212,17 +168,13 @@ class _Router:
                     used[band.matrix_scale.name] = band.matrix_scale.size
         optional = [*_NEVER_NEEDED, *self.architecture.optional]
         if self.header.metadata.get(f"{self.header.architecture}.nextn_predict_layers"):
-            optional += [f"blk.{_numbers(name)[0]}.*" for name in self.header.tensors if ".nextn." in name]
+            optional += [f"blk.{numbers_in(name)[0]}.*" for name in self.header.tensors if ".nextn." in name]
         for name, tensor in self.header.tensors.items():
             if used[name] != tensor.size and (used[name] or not any(fnmatchcase(name, each) for each in optional)):
                 raise ValueError(
                     f"{tensor.path} holds {name}, and {type(self.model).__name__} has no place for "
                     f"{'all of it' if used[name] else 'it'}, so its outputs would be wrong. Quantize the original."
                 )
-
-
-def _numbers(name: str) -> list[str]:
-    return [part for part in name.split(".") if part.isdecimal()]
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -25,6 +25,9 @@ from ..importing import ImportingQuantizer, native_index
 from ..quantizer import Quantizer
 from .tokenizer import load_tokenizer
 
+# An attribute of the model: the path of its file, whose metadata an export keeps.
+GGUF_SOURCE = "_hf_quant_gguf_file"
+
 
 class PackedGgufQuantizer(ImportingQuantizer):
     def __init__(self, passed: QuantConfig, header: Header, name: str) -> None:
@@ -35,7 +38,7 @@ class PackedGgufQuantizer(ImportingQuantizer):
         self._header, self._name = header, name
 
     def _read(self, model: PreTrainedModel, request: Request) -> tuple[Request, Mapping[str, QuantWeight]]:
-        model.name_or_path = model.config.name_or_path = self._name
+        _note_source(model, self._name, self._header)
         routes, reader = find_routes(self.__dict__.pop("_header"), model), TensorReader(model.config)
         weights: dict[str, QuantWeight] = {}
         layouts: dict[str, StackLayout] = {}
@@ -65,12 +68,17 @@ class DenseGgufQuantizer(Quantizer):
         self._header, self._name = header, name
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, *args: object, **kwargs: Any) -> None:
-        model.name_or_path = model.config.name_or_path = self._name
+        _note_source(model, self._name, self._header)
         with torch.device("cpu"):
             routes, reader = find_routes(self.__dict__.pop("_header"), model), TensorReader(model.config)
             dense = {name: reader.read_dense(route) for name, route in routes.items()}
         _state_dict_to_fill(current_request()).update(dense)
         super()._process_model_before_weight_loading(model, *args, **kwargs)
+
+
+def _note_source(model: PreTrainedModel, name: str, header: Header) -> None:
+    model.name_or_path = model.config.name_or_path = name
+    setattr(model, GGUF_SOURCE, header.paths[0].absolute())
 
 
 def _state_dict_to_fill(request: Request) -> MutableMapping[str, Tensor]:

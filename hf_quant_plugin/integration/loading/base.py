@@ -19,6 +19,7 @@ from ...tensor.validation import check_codes_are_finite
 from ...tensor.weight import QuantWeight, check_order
 from .. import checks, remote_code
 from ..conversions import by_model_name
+from ..export_format import check_exportable
 from ..plan import Plan, TiedGroup, check_plan, make_plan
 
 
@@ -59,6 +60,7 @@ class Loading(ABC):
         self._expect_dense(declared)
         plan = make_plan(self.model, self.config, self.found)
         check_plan(self.model, self.config, plan)
+        check_exportable(self.model, self.config, plan, self.request)
         self.reasons = plan.reasons
         return plan
 

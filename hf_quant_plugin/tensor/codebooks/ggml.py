@@ -1,4 +1,7 @@
-"""ggml's block types with a table of levels or with two-level scales. Its others are `uniform` or `affine`.
+"""ggml's block types.
+
+Q4_0 to Q8_0 are also `uniform` or `affine` weights, and files open as those. Their names here stand for the limits
+that a file sets: groups of 32, and scales in fp16.
 
 ggml subtracts `dmin * m` from each group, so `super_offset` is its `-dmin`.
 """
@@ -18,6 +21,11 @@ def _in_blocks_of_256(formula: Formula, bits: int, group_size: int) -> ScaledCod
 
 
 CODEBOOKS = {
+    "q4_0": scaled_codebook(Formula(zero=8), bits=4, group_size=32),
+    "q4_1": scaled_codebook(Formula(has_offset=True), bits=4, group_size=32),
+    "q5_0": scaled_codebook(Formula(zero=16), bits=5, group_size=32),
+    "q5_1": scaled_codebook(Formula(has_offset=True), bits=5, group_size=32),
+    "q8_0": scaled_codebook(Formula(zero=128), bits=8, group_size=32),
     "q2_k": _in_blocks_of_256(replace(_TWO_LEVEL, scale_code=ScaleCode.NIBBLES, has_offset=True), 2, 16),
     "q3_k": _in_blocks_of_256(replace(_TWO_LEVEL, zero=4), 3, 16),
     "q4_k": _in_blocks_of_256(replace(_TWO_LEVEL, has_offset=True), 4, 32),
