@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from calibrated_peers import GROUP_SIZE, PEERS
-from measure import CACHE, SMALL, header, machine, row
+from measure import CACHE, SMALL, header, machine, row, windows_of
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import QuantConfig, evaluate, report
 
-SAMPLES, LENGTH = 32, 512
+SAMPLES = 32
 
 
 def load(name: str, **options: Any) -> Any:
@@ -67,9 +67,7 @@ def main() -> None:
     parser.add_argument("--peer-python", type=Path, default=Path(".venv-peers/bin/python"))
     args = parser.parse_args()
 
-    tokens = AutoTokenizer.from_pretrained(args.model)(args.calibration.read_text("utf-8"), verbose=False).input_ids
-    stride = (len(tokens) - LENGTH) // SAMPLES
-    ids = torch.tensor([tokens[i * stride : i * stride + LENGTH] for i in range(SAMPLES)])
+    ids = windows_of(args.calibration, args.model, SAMPLES)
     dense = load(args.model)
     print(machine(), args.model)
     header("method", "bits", "stored bits", "seconds", *(f"KL / perplexity, {text.name}" for text in args.texts))

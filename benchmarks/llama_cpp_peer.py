@@ -1,46 +1,13 @@
-"""llama.cpp, on the same weights as a transformers Llama model."""
+"""llama.cpp, on the same weights as a transformers model."""
 
 import ctypes
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
-from measure import CACHE
-
-
-def _interleave_rotary(weight: torch.Tensor, heads: int) -> torch.Tensor:
-    """transformers rotates the two halves of a head; llama.cpp rotates neighbours."""
-    return weight.view(heads, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-
-
-def _write_fp16(model: Any, path: Path) -> None:
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(getattr(config, "rope_theta", None) or config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")  # the benchmark feeds token ids
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for name, tensor in model.named_parameters():
-        tensor = tensor.detach()
-        if (kind := name.split(".")[-2]) in heads:
-            tensor = _interleave_rotary(tensor, heads[kind])
-        values = tensor.float() if tensor.dim() == 1 else tensor.half()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+from measure import CACHE, write_dense_gguf
 
 
 def gguf_of(dense: Any, kind: str) -> Path:
@@ -49,7 +16,7 @@ def gguf_of(dense: Any, kind: str) -> Path:
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         source, partial = path.with_suffix(".f16"), path.with_suffix(".partial")
-        _write_fp16(dense, source)
+        write_dense_gguf(dense, source)
         options = llama_cpp.llama_model_quantize_default_params()
         options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):

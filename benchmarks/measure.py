@@ -5,7 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -43,3 +43,21 @@ def row(*cells: object) -> None:
 def header(*cells: str) -> None:
     row(*cells)
     row(*("---" for _ in cells))
+
+
+def write_dense_gguf(dense: Any, path: Path) -> None:
+    """Writes a dense model in floats, for llama.cpp's own quantizer to start from."""
+    from hf_quant_plugin.exports.gguf.assembly import assemble
+    from hf_quant_plugin.exports.gguf.file import write_file
+    from hf_quant_plugin.exports.sources import Sources
+
+    write_file(assemble(dense, Sources(), {}), path, "F16")
+
+
+def windows_of(text: Path, model: str, count: int, length: int = 512) -> torch.Tensor:
+    """Returns the token ids of windows that are evenly spread over a text."""
+    from transformers import AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(model)(text.read_text("utf-8"), verbose=False).input_ids
+    stride = (len(tokens) - length) // count
+    return torch.tensor([tokens[i * stride : i * stride + length] for i in range(count)])

@@ -13,6 +13,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 from hypothesis import settings
 from support.models import save_tiny
+from support.runnable import save_runnable
 
 from hf_quant_plugin.log import warn_once
 
@@ -30,3 +31,17 @@ def fresh_state():
 def tiny(tmp_path_factory):
     """`tiny(kind, **config)` is the folder of a small random dense model. Tests must not change it."""
     return cache(lambda kind="llama", **config: save_tiny(kind, tmp_path_factory.mktemp(kind), **config))
+
+
+@pytest.fixture(scope="session")
+def runnable(tmp_path_factory):
+    """As `tiny`, for the models of support/runnable.py, which have tokenizers."""
+    return cache(lambda name="llama", **config: save_runnable(name, tmp_path_factory.mktemp(name), **config))
+
+
+@pytest.fixture(autouse=True)
+def no_other_runtime(request, monkeypatch):
+    """An export runs llama.cpp or mlx-lm where those are installed. Only the tests that are marked for it wait."""
+    if not request.node.get_closest_marker("runtime"):
+        for module in ("gguf.verify", "mlx"):
+            monkeypatch.setattr(f"hf_quant_plugin.exports.{module}.find_spec", lambda name: None)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..nn.modes import in_eval_mode
 from ..structure.roles import context_length
 from ..structure.vocabulary import vocabulary_size
 
@@ -59,12 +60,8 @@ def probe_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | No
 @torch.no_grad()
 def measure_difference(model: PreTrainedModel, tokens: Sequence[int], logits: np.ndarray) -> float:
     """Returns the relative error of `logits` at the median position. A shift of all of them does not count."""
-    in_training = [module for module in model.modules() if module.training]
-    try:
-        ours = model.eval()(input_ids=torch.tensor([tokens], device=model.device)).logits[0].float().cpu()
-    finally:
-        for module in in_training:
-            module.training = True
+    with in_eval_mode(model):
+        ours = model(input_ids=torch.tensor([tokens], device=model.device)).logits[0].float().cpu()
     size = min(ours.shape[1], logits.shape[1])  # a vocabulary may be padded
     ours, theirs = (each[:, :size] - each[:, :size].mean(1, keepdim=True) for each in (ours, torch.from_numpy(logits)))
     return ((theirs - ours).norm(dim=1) / ours.norm(dim=1)).median().item()

@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.sequence import read_sequence
 from ..data.tokenizer import load_tokenizer
+from ..nn.modes import in_eval_mode
 from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
 from ..structure.vocabulary import vocabulary_size
@@ -64,7 +64,7 @@ def evaluate(
     count = min(windows, len(ids) // length)
     stride = (len(ids) - length) // count
 
-    with torch.no_grad(), _in_eval_mode(model, reference), _HalfProductsInFloat():
+    with torch.no_grad(), in_eval_mode(model, reference), _HalfProductsInFloat():
         totals = sum(_score_window(model, reference, ids[i * stride :][:length]) for i in range(count))
     kl, agreeing, loss, reference_loss = torch.as_tensor(totals).tolist()
     tokens, predicted = count * length, count * (length - 1)
@@ -95,7 +95,7 @@ def error_by_block(model: PreTrainedModel, reference: PreTrainedModel, window: T
 
     Weights cannot be compared instead, as AWQ moves scales from layer to layer.
     """
-    with _in_eval_mode(model, reference), _HalfProductsInFloat():
+    with in_eval_mode(model, reference), _HalfProductsInFloat():
         ours, theirs = _block_outputs(model, window), _block_outputs(reference, window)
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return []
@@ -127,19 +127,6 @@ class _HalfProductsInFloat(TorchFunctionMode):
                 y = torch.cat([function(x.float(), slab.float()) for slab in weight.split(_SLAB_ROWS)], -1)
                 return (y if bias is None else y.add_(bias)).to(x.dtype)
         return function(*args, **(kwargs or {}))
-
-
-@contextmanager
-def _in_eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Switches the models to eval mode, and afterwards gives each module the mode that it had."""
-    modes = [(module, module.training) for model in models for module in model.modules()]
-    for model in models:
-        model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _predict(model: PreTrainedModel, window: Tensor, name: str) -> Tensor:

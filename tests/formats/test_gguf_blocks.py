@@ -8,8 +8,10 @@ import torch
 from support.gguf_files import Type, gguf
 from support.models import relative_error
 
-from hf_quant_plugin.formats.gguf import blocks
+from hf_quant_plugin.formats.gguf import blocks, encoders
 from hf_quant_plugin.formats.gguf.block_types import EXACT_SCHEMES, known_types
+from hf_quant_plugin.methods.rtn import rtn
+from hf_quant_plugin.tensor.scheme import Scheme
 
 TYPES = {kind.name: kind for kind in known_types().values()}
 # The gguf package cannot decode Q1_0. The file with every type checks it against llama.cpp.
@@ -54,3 +56,28 @@ def test_any_two_types_fit_one_scheme():
             widened = blocks.widen(weight, scheme)
             assert widened.scheme == scheme
             torch.testing.assert_close(widened.dequantize(), weight.dequantize(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_REFERENCE if name not in ("TQ1_0", "NVFP4")])
+def test_a_type_is_encoded_to_the_bytes_that_it_came_from(name):
+    content, _ = random_rows(name)
+    weight = blocks.to_weight(content, TYPES[name])
+    assert encoders.type_of(weight) == TYPES[name]
+    assert torch.equal(encoders.to_blocks(weight).flatten(1), content)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "name"), [(4, 96, "Q4_0"), (5, 64, "Q5_0"), (8, 256, "Q8_0"), (1, 128, "Q1_0")]
+)
+def test_symmetric_uniform_codes_in_longer_groups_are_encoded_exactly(bits, group_size, name):
+    weight = rtn(torch.randn(5, 256), Scheme(bits, group_size, symmetric=True))
+    content = encoders.to_blocks(weight).flatten(1)
+    assert torch.equal(blocks.to_floats(content, TYPES[name]), weight.dequantize())
+
+
+def test_scales_that_a_block_cannot_hold_are_refused():
+    weight = blocks.to_weight(random_rows("Q4_K")[0], TYPES["Q4_K"])
+    with pytest.raises(ValueError, match="six bits"):
+        encoders.to_blocks(weight.with_tensors({"scale": weight.scale | 64}))
+    with pytest.raises(ValueError, match="fp16 cannot hold"):
+        encoders.to_blocks(rtn(torch.randn(4, 32) * 1e-6, Scheme(4, 32, symmetric=True)))

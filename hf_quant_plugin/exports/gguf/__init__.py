@@ -24,7 +24,7 @@ from . import ollama
 from .assembly import assemble, check_can_assemble
 from .contents import FileContents
 from .file import name_file_type, write_file
-from .verify import verify
+from .verify import verify_file
 
 
 def check_architecture(model: PreTrainedModel, sources: Sources) -> None:
@@ -67,4 +67,4 @@ def _write(model: PreTrainedModel, contents: FileContents, file_type: str, sourc
     tokenizer = None
     with suppress(ValueError):  # a template needs none
         tokenizer = sources.load_tokenizer(model)
-    verify(path, model, tokenizer, wrote_tokenizer="tokenizer.ggml.tokens" not in contents.value_types)
+    verify_file(path, model, tokenizer, wrote_tokenizer="tokenizer.ggml.tokens" not in contents.value_types)

@@ -6,9 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PretrainedConfig, PreTrainedModel
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ...formats.gguf.header import Header, read_header
+from ...integration import side_files
 from ...log import warn_once
 from ...structure.vocabulary import find_input_embeddings, find_output_embeddings
 from ...tensor.weight import QuantWeight
@@ -122,6 +131,8 @@ def _describe_tokenizer(model: PreTrainedModel, sources: Sources) -> dict[str, A
             f"A GGUF file holds its tokenizer, and none could be loaded from {model.name_or_path!r}. "
             "Pass tokenizer=, or --tokenizer."
         ) from error
+    if sources.tokenizer is None:
+        _restore_splitting(tokenizer, model, sources)
     stops: list[Any] = []
     for settings in (getattr(model, "generation_config", None), model.config, model.config.get_text_config()):
         found = getattr(settings, "eos_token_id", None)
@@ -129,3 +140,17 @@ def _describe_tokenizer(model: PreTrainedModel, sources: Sources) -> dict[str, A
     size = model.config.get_text_config(decoder=True).vocab_size
     name = name_for_tokenizer(Path(model.name_or_path).name or "model", tokenizer)
     return {"general.name": name, **describe_tokenizer(tokenizer, size, stops)}
+
+
+def _restore_splitting(tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, sources: Sources) -> None:
+    """transformers 5 gives some classes of tokenizer their usual way to split text, in place of the one in
+    tokenizer.json that the model was trained with. SmolLM2's then no longer splits digits apart."""
+    options = {name: value for name, value in sources.hub_options.items() if name != "trust_remote_code"}
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_byte_level = backend is not None and isinstance(backend.pre_tokenizer, ByteLevel)
+    if (
+        is_byte_level
+        and not sources.gguf_file
+        and (file := side_files.find(model.name_or_path, "tokenizer.json", **options))
+    ):
+        tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_file(str(file)).pre_tokenizer

@@ -24,6 +24,7 @@ from .matrices import Matrix
 _SKETCH_SIZE = 128
 # As a share of a row's squared length. GPTQ at 2 bits leaves about 0.2, and an unrelated row is above 0.8.
 _FARTHEST_MATCH = 0.6
+_FARTHEST_DENSE_MATCH = 1e-4  # only a cast to 16 bits lies between those
 # Rows that match nothing may hold this share of a matrix's squared length: those near zero are mostly rounding error.
 _MOST_UNMATCHED = 0.01
 # More than this share of the values is left in the template only if that is another model's.
@@ -49,7 +50,7 @@ def match_template(header: Header, matrices: Mapping[str, list[Matrix]]) -> list
     """Returns the template's tensors, with the model's values in each matrix that can be found among them."""
     check_sizes(header, matrices)
     unique = list(dict.fromkeys(matrix for found in matrices.values() for matrix in found))
-    _check_vectors(header, [matrix for matrix in unique if matrix.width == 1])
+    _check_small_tensors(header, [matrix for matrix in unique if matrix.form is None])
     wanted = sorted(
         (each for each in header.tensors.values() if _is_matrix(each)), key=lambda each: _block_of(each.name)
     )
@@ -93,28 +94,30 @@ def _file_matrices(tensor: TensorInfo) -> Iterator[Matrix]:
         yield Matrix(tensor.name, height, width, read)
 
 
-def _check_vectors(header: Header, vectors: Sequence[Matrix]) -> None:
-    """The template's norms and biases are kept, so they must be the model's, in one of the forms converters give."""
+def _check_small_tensors(header: Header, dense: Sequence[Matrix]) -> None:
+    """The template's norms, biases and their like are kept. So they must be the model's, in a form that converters
+    give them."""
     in_file: dict[tuple[int, int], list[Tensor]] = {}
     for tensor in header.tensors.values():
-        if not _is_matrix(tensor) and tensor.type.is_float:
+        if tensor.type.is_float and (not _is_matrix(tensor) or needs_fp32(header, tensor)):
             values = to_floats(read_bytes(tensor, 0, tensor.bytes)[None], tensor.type)[0].float().sort().values
             in_file.setdefault((_block_of(tensor.name), tensor.size), []).append(values)
-    compared, changed = [vector for vector in vectors if (_block_of(vector.name), vector.height) in in_file], []
-    for vector in compared:
-        values = vector.values(torch.arange(vector.height)).flatten().float()
-        forms = [form.sort().values for form in (values, values + 1, -values.exp())]
-        others = in_file[_block_of(vector.name), vector.height]
-        # The model may have been loaded in bf16.
-        if not any(torch.allclose(form, other, rtol=0.01, atol=0.004) for form in forms for other in others):
-            changed.append(vector.name)
+    compared, changed = [], []
+    for matrix in dense:
+        if others := in_file.get((_block_of(matrix.name), matrix.height * matrix.width)):
+            values = matrix.values(torch.arange(matrix.height)).flatten().float()
+            forms = [form.sort().values for form in (values, values + 1, -values.exp())]
+            compared.append(matrix.name)
+            # The model may have been loaded in bf16.
+            if not any(torch.allclose(form, other, rtol=0.01, atol=0.004) for form in forms for other in others):
+                changed.append(matrix.name)
     if len(changed) > len(compared) / 2:
         raise ValueError(
             f"The template {header.paths[0]} has other values than this model for {changed[0]} and most of its like. "
             f"{_FIX} A model that AWQ has scaled, or whose norms were trained, cannot use the original's."
         )
     if changed:
-        warn_once(f"{len(changed)} vectors, such as {changed[0]}, are not in the template, whose own are used.")
+        warn_once(f"{len(changed)} tensors, such as {changed[0]}, are not in the template, whose own are used.")
 
 
 def _projection(size: int) -> Tensor:
@@ -146,6 +149,10 @@ def _match_tensor(tensor: TensorInfo, pool: Sequence[Matrix], sketch: Sketch) ->
     return pieces
 
 
+def _limit(matrix: Matrix) -> float:
+    return _FARTHEST_DENSE_MATCH if matrix.form is None else _FARTHEST_MATCH
+
+
 def _match_rows(wanted: Matrix, pool: Sequence[Matrix], sketch: Sketch) -> list[Piece]:
     """Adds the model's matrix that is nearest to the longest row still unmatched, until they hold every row."""
     rows, sources = _sketch_rows(wanted), list[Matrix]()
@@ -153,10 +160,10 @@ def _match_rows(wanted: Matrix, pool: Sequence[Matrix], sketch: Sketch) -> list[
     while True:
         probe = rows[unmatched.argmax()]
         source = min(pool, key=lambda matrix: float((sketch(matrix) - probe).square_().sum(1).min()))
-        if source in sources or (sketch(source) - probe).square_().sum(1).min() > _FARTHEST_MATCH * unmatched.max():
+        if source in sources or (sketch(source) - probe).square_().sum(1).min() > _limit(source) * unmatched.max():
             return []
         sources.append(source)
-        nearest, unmatched = _find_nearest(rows, torch.cat([sketch(each) for each in sources]))
+        nearest, unmatched = _find_nearest(rows, torch.cat(list(map(sketch, sources))), max(map(_limit, sources)))
         if unmatched.sum() <= _MOST_UNMATCHED * rows.square().sum():
             break
     starts = torch.tensor([0, *(each.height for each in sources)]).cumsum(0)
@@ -169,13 +176,13 @@ def _match_columns(wanted: Matrix, pool: Sequence[Matrix]) -> list[Piece]:
     same_shape = [matrix for matrix in pool if matrix.height == wanted.height]
     columns = _sketch_columns(wanted) if same_shape else torch.empty(0)
     for matrix in same_shape:
-        nearest, unmatched = _find_nearest(columns, _sketch_columns(matrix))
+        nearest, unmatched = _find_nearest(columns, _sketch_columns(matrix), _limit(matrix))
         if unmatched.sum() <= _MOST_UNMATCHED * columns.square().sum():
             return [Piece(matrix, torch.arange(matrix.height), nearest)]
     return []
 
 
-def _find_nearest(wanted: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+def _find_nearest(wanted: Tensor, known: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     """Returns a row of `known` for each of `wanted`, and the squared length of each row that is near to none.
 
     A row stays in its own place if that is about as near as any, since a vocabulary has many rows that are alike.
@@ -191,4 +198,4 @@ def _find_nearest(wanted: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
         least = (wanted[rows] - known[best]).square_().sum(1)
         is_better = 1.5 * least < distances[rows]
         nearest[rows[is_better]], distances[rows[is_better]] = best[is_better], least[is_better]
-    return nearest, lengths * (distances > _FARTHEST_MATCH * lengths)
+    return nearest, lengths * (distances > limit * lengths)

@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).with_name("run_llama_cpp.py")
 _NOT_CHECKED = "the GGUF file was not checked in llama.cpp"
 
 
-def verify(
+def verify_file(
     path: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, wrote_tokenizer: bool
 ) -> None:
     """Raises if the results differ. For a tokenizer that came from another file, that is only a warning."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...formats import mlx_writer
-from ...formats.contents import Contents
+from ...formats.contents import Contents, expert_set_of
 from ...log import warn_once
 from ...structure.roles import quantized_part
 from ...structure.vocabulary import find_input_embeddings, find_output_embeddings
@@ -22,6 +23,7 @@ from .. import layers, writing
 from ..checks import check_self_contained
 from ..other_runtime import check_logits, probe_tokens, run_script
 from ..sources import Sources
+from .config_keys import published_keys
 
 _EXPERT = re.compile(r"(?P<holder>.*)\.experts\.(?P<number>\d+)\.(?P<leaf>[^.]+)")
 _EXPERT_LEAVES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -65,10 +67,15 @@ def prepare(model: nn.Module, format: str, sources: Sources) -> Callable[[Path],
 
 
 def _check_experts(contents: Contents) -> None:
-    if contents.packed_experts and (faulty := contents.uneven_experts | contents.dense_experts):
+    """mlx-lm stacks each projection of a block's experts, and converts dense experts only if all of them are."""
+    schemes = defaultdict(set)
+    for name, layer in contents.packed.items():
+        schemes[_stacked_name(name)].add(layer.scheme)
+    dense = {*contents.dense_stacks, *filter(expert_set_of, contents.dense)} if contents.packed_experts else set()
+    if faulty := dense | {name for name, found in schemes.items() if len(found) > 1}:
         raise ValueError(
-            "Cannot export to 'mlx': it needs every expert packed, and one scheme in each block's, "
-            f"unlike {min(faulty)}. Change skip or overrides."
+            "Cannot export to 'mlx': it needs every expert packed, and one scheme for each projection of a block's "
+            f"experts, unlike {min(faulty)}. Change skip or overrides."
         )
 
 
@@ -126,24 +133,10 @@ def _chain(dense: Mapping[str, Tensor], packed: Iterable[tuple[str, dict[str, Te
 
 def _save_configs(model: PreTrainedModel, settings: Mapping[str, object], folder: Path) -> None:
     writing.save_configs(model, settings, folder, is_untied=not _is_tied(model))
-    config = json.loads((folder / "config.json").read_bytes())
-    for part in (config, config.get("text_config", {})):
-        part |= _older_rope_keys_by_layer(part.get("rope_parameters") or {})
-    writing.save_json(
-        {**config, "tie_word_embeddings": _is_tied(model), "quantization": settings}, folder / "config.json"
-    )
-
-
-def _older_rope_keys_by_layer(rope: Mapping[str, Mapping[str, object]]) -> dict[str, object]:
-    """mlx-lm reads these in place of settings for each kind of attention, and would use its defaults in silence."""
-    if not {"full_attention", "sliding_attention"} <= rope.keys():
-        return {}
-    scaling = {key: value for key, value in rope["full_attention"].items() if key != "rope_theta"}
-    return {
-        "rope_theta": rope["full_attention"]["rope_theta"],
-        "rope_local_base_freq": rope["sliding_attention"]["rope_theta"],
-        **({} if scaling in ({}, {"rope_type": "default"}) else {"rope_scaling": scaling}),
-    }
+    saved = json.loads((folder / "config.json").read_bytes())
+    saved.get("text_config", saved).update(published_keys(model.config.get_text_config(decoder=True)))
+    saved |= {"tie_word_embeddings": _is_tied(model), "quantization": settings}
+    writing.save_json(saved, folder / "config.json")
 
 
 def _verify(folder: Path, model: PreTrainedModel, sources: Sources) -> None:
