@@ -17,6 +17,8 @@ nav:
       - fine-tuning.md
       - import-export.md
       - gguf.md
+      - ollama.md
+      - mlx.md
       - onnx.md
       - migrating.md
   - Models and hardware:

@@ -8,12 +8,14 @@ from transformers import PretrainedConfig
 
 from ..config import QuantConfig, has_fixed_bits, scheme_for, with_codebook
 from ..formats.gguf.mixes import type_in_mix
+from ..log import warn_once
 from ..methods.ggml_types import GGML_TYPES, MIXES, TYPE_BY_BITS, fit_rows
 from ..tensor.scheme import AFFINE, Scheme
 
 Role = Literal["head", "embedding", "other"]  # a tied weight counts as a head
 
 _SMALLEST_BLOCK = 32
+_FEWEST_BITS_IN_SMALL_BLOCKS = 4
 _LEAST_HEAD_BITS = 6
 
 
@@ -35,6 +37,10 @@ def _fit_to_rows(scheme: Scheme, in_features: int) -> Scheme | None:
     """ggml and MLX have no short groups."""
     if scheme.codebook in GGML_TYPES:
         fitting = fit_rows(scheme.codebook, in_features)
+        if fitting and fitting != scheme.codebook and scheme.bits < _FEWEST_BITS_IN_SMALL_BLOCKS:
+            warn_once(
+                f"{scheme.codebook} needs rows that are a multiple of 256. Others get {fitting}, which is larger."
+            )
         return with_codebook(scheme, fitting) if fitting else None
     if scheme.codebook == AFFINE and scheme.group_size > 0:
         sizes = (scheme.group_size, *(size for size in (64, _SMALLEST_BLOCK) if size < scheme.group_size))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import CARD, as_json, refusal, run
-from support.gguf_files import SAVED
+from support.gguf_files import SAVED, edited, to_floats
 
 from hf_quant_plugin.formats.gguf.header import read_header
 
@@ -55,6 +55,12 @@ def test_an_architecture_outside_the_table_takes_a_template():
     assert "--template" in refusal("export", "native", "out", "--format", "gguf")
     run("export", "native", "out", "--format", "gguf", "--template", SAVED / "starcoder2.gguf")
     assert read_header(Path("out/model-Q8_0.gguf")).architecture == "starcoder2"
+
+
+def test_a_file_of_floats_is_quantized_to_another():
+    edited(SAVED / "stablelm.gguf", "f32.gguf", to_floats)
+    run("quantize", "f32.gguf", "out", "--format", "gguf", "--bits", 5, *QUICKLY)
+    assert read_header(Path("out/model-Q5_0.gguf")).architecture == "stablelm"
 
 
 def test_a_dry_run_refuses_what_the_run_would(runnable, source):

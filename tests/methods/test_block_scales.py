@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.models import relative_error
 
 from hf_quant_plugin.methods.allocation import Option, allocate
+from hf_quant_plugin.methods.awq import search_clip
 from hf_quant_plugin.methods.ggml_types import GGML_TYPES
 from hf_quant_plugin.methods.gptq import factorise, gptq
 from hf_quant_plugin.methods.levels import round_to_levels
@@ -94,6 +95,12 @@ def test_mlxs_scales_are_exact_in_both_16_bit_floats():
     assert relative_error(packed.dequantize(), gaussian()) < 0.09
     for tensor in (packed.scale, packed.extra["group_offset"]):
         assert tensor.dtype == torch.float16 and torch.equal(tensor.bfloat16().half(), tensor)
+
+
+def test_awq_searches_a_type_with_offsets_as_an_asymmetric_grid():
+    weight, hessian = gaussian() + 0.05, torch.eye(512)
+    clips = [search_clip(weight, scheme, hessian) for scheme in (own_scheme("q4_k"), Scheme(4, 32, symmetric=False))]
+    assert torch.equal(*clips)
 
 
 def test_a_budget_can_go_past_a_type_that_gains_little():

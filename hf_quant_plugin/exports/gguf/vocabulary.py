@@ -11,12 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from ...formats.gguf.block_types import import_gguf
 from .table import TEMPLATE_ADVICE
 
-# Texts with all that the ways of splitting differ on: case, digits, apostrophes, marks and runs of spaces.
+# Texts with all that the ways of splitting differ on: case, digits, apostrophes and runs of spaces.
 PROBES = (
     "The quick brown fox doesn't jump over 12345678 lazy dogs, and WE'VE seen it in 2024.",
     "def camelCase(x):\n\n    return x  + 3.14159  # a/b\t(done)...\n/root\r\n\r\nend   7",
-    "Größe naïve café, привет 世界 नमस्ते 🙂!",
+    "Größe naïve café, привет 世界 🙂!",
 )
+# This tells ways of splitting apart too. It is not among the probes, as older releases of llama.cpp get it wrong.
+_WITH_MARKS = "नमस्ते"
 _SPACE = "▁"  # SentencePiece's
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _LOWEST_SCORE = -1e9
@@ -119,7 +121,7 @@ def _describe_sentencepiece(
 
 def _name_splitting(backend: Tokenizer, model: Mapping[str, Any]) -> str:
     def split(splitter: pre_tokenizers.PreTokenizer) -> list[str]:
-        return [word for text in PROBES for word, _ in splitter.pre_tokenize_str(text)]
+        return [word for text in (*PROBES, _WITH_MARKS) for word, _ in splitter.pre_tokenize_str(text)]
 
     def build(splitting: _Splitting) -> pre_tokenizers.PreTokenizer:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]

@@ -1,10 +1,13 @@
 """An exported file is read back by the importer, whose own tests are against llama.cpp's converter."""
 
+import shutil
+
 import pytest
 import torch
 from support.gguf_files import EVERY_TYPE, SAVED, edited, gguf, open_packed, to_floats
 from support.models import load, quantize, relative_error
 from support.runnable import CHAT_TEMPLATE, IN_TABLE, TOKENS, VOCABULARY, byte_level_tokenizer, export_gguf, run
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from hf_quant_plugin import QuantConfig, export, report
@@ -71,6 +74,46 @@ def test_types_follow_the_length_of_each_row_and_the_role_of_each_layer(runnable
     assert found == dict.fromkeys(found, "Q4_K") | expected
     found = types_in(export_gguf(for_gguf(folder, embedding_bits=8, skip="o_proj"), tmp_path / "set"))
     assert (found["token_embd"], found["output"], found["blk.0.attn_output"]) == ("Q8_0", "Q8_0", "F32")
+
+
+def test_rows_that_the_narrow_types_do_not_fit_get_a_wider_one_and_a_warning(runnable, tmp_path, caplog):
+    assert types_in(export_gguf(for_gguf(runnable(), bits=2), tmp_path))["blk.0.ffn_up"] == "IQ4_NL"
+    assert "q2_k needs rows that are a multiple of 256" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral"])
+@pytest.mark.parametrize(
+    "options", [{"codebook": "q3_k_m"}, {"target_bits": 5, "calibration": SAMPLES}], ids=["mix", "target"]
+)
+def test_a_model_for_gguf_also_reloads_exactly(runnable, tmp_path, name, options):
+    model = for_gguf(runnable(name, **WIDE), **options)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(run(quantize(tmp_path, int8_activations=False, fuse=False)), run(model))
+
+
+def test_the_way_to_split_text_is_the_one_in_tokenizer_json(runnable, tmp_path):
+    """transformers 5 replaces it in this class of tokenizer."""
+    folder = shutil.copytree(runnable("gpt2"), tmp_path / "dense")
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+    tokens.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": false}')
+    assert read_header(export_gguf(for_gguf(folder), tmp_path / "out")).metadata["tokenizer.ggml.pre"] == "smollm"
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Whitespace(), "splits text unlike any of"),
+        ("normalizer", normalizers.Lowercase(), "changes text before it splits it"),
+        ("model", models.WordLevel({"a": 0}, "a"), "is of the kind WordLevel"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(runnable, tmp_path, part, value, message):
+    tokenizer = byte_level_tokenizer()
+    setattr(tokenizer.backend_tokenizer, part, value)
+    with pytest.raises(ValueError, match=message):
+        export_gguf(for_gguf(runnable()), tmp_path, tokenizer=tokenizer)
 
 
 def test_rows_that_no_type_fits_stay_dense_in_the_models_own_floats(runnable, tmp_path):

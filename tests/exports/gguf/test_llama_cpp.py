@@ -49,7 +49,8 @@ def difference_in_llama_cpp(model, path):
 @needs_llama_cpp
 @pytest.mark.parametrize("name", IN_TABLE)
 def test_each_architecture_gives_our_token_ids_and_logits(runnable, tmp_path, name, caplog):
-    model = quantize(runnable(name), export_format="gguf", int8_activations=False, fuse=False)
+    usual = {"rope_local_base_freq": 10_000.0} if name == "gemma3" else {}  # older releases know no other
+    model = quantize(runnable(name, **usual), export_format="gguf", int8_activations=False, fuse=False)
     assert difference_in_llama_cpp(model, export_gguf(model, tmp_path)) < 0.04  # it rounds activations
     assert "not checked" not in caplog.text
 
