@@ -56,7 +56,9 @@ def run_peer(peer: str, kind: str, dense: Any, ids: torch.Tensor) -> Path:
         # It drops a short last window, and tokenizing again may lose a few tokens, so some are added.
         tokens = [*ids.flatten().tolist(), *ids[0, :256].tolist()]
         text.write_text(AutoTokenizer.from_pretrained(dense.name_or_path).decode(tokens), "utf-8")
-        command = ["llama-imatrix", "-m", source, "-f", text, "-c", ids.shape[1], "--no-ppl", "-o", None]
+        # Generic builds of llama.cpp multiply bf16 very slowly.
+        floats = cached(folder / "f32.gguf", "llama-quantize", source, None, "f32")
+        command = ["llama-imatrix", "-m", floats, "-f", text, "-c", ids.shape[1], "--no-ppl", "-o", None]
         options = ["--imatrix", cached(folder / f"matrix-{key}.gguf", *command)]
     if kind not in MIXES:
         options += ["--pure", "--token-embedding-type", "f32", "--output-tensor-type", "f32"]

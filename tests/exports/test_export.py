@@ -88,7 +88,7 @@ def test_experts_that_are_published_stacked_go_out_one_by_one_too(kind, block, t
 def test_conv1d_layers_go_to_gptq_only(tiny, tmp_path):
     model = packed(tiny("gpt2"))
     for format in ("awq", "hqq", "compressed-tensors"):
-        with pytest.raises(ValueError, match=r"is a Conv1D.*'gptq' or 'onnx'"):
+        with pytest.raises(ValueError, match=r"is a Conv1D.*'gptq', 'gguf' or 'onnx'"):
             export(model, tmp_path, format=format)
     assert_comes_back(model, tmp_path, "gptq")
 
@@ -138,7 +138,7 @@ def test_an_import_goes_to_each_format_that_holds_it(name, holders, tmp_path):
         *((format, {"codebook": "nf4"}, "'nf4' codebook.*save_pretrained") for format in ("compressed-tensors", "hqq")),
         *((format, {"codebook": "mxfp4"}, "'mxfp4' codebook.*'compressed-tensors'") for format in ("gptq", "awq")),
         ("compressed-tensors", {"codebook": "fp8", "method": "sinq"}, "input scale.*'rtn', 'gptq' or 'tuned'.$"),
-        ("GGUF", {}, "must be one of compressed-tensors, gptq"),
+        ("exl2", {}, "must be one of compressed-tensors, gptq"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused_with_the_setting(format, options, advice, tiny, tmp_path):

@@ -95,7 +95,7 @@ def test_an_edit_takes_the_nearest_level_and_leaves_the_rest(name):
 def test_an_unbiased_edit_keeps_a_change_that_rounding_would_lose(name):
     weight = codebook_weight(name, 128, 512)
     old = weight.dequantize()
-    change, everything = old * -0.01, torch.ones_like(old, dtype=torch.bool)
+    change, everything = old * (-0.002 if name == "q8_0" else -0.01), torch.ones_like(old, dtype=torch.bool)
     kept = [
         ((requantize(weight, old + change, everything, unbiased).dequantize() - old) * change).sum()
         / change.square().sum()

@@ -13,12 +13,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...config import IMPORTED
+from ...formats import exporters
 from ...formats.gguf.block_types import import_gguf
 from ...integration.instructions import write_short_card
 from ...methods.ggml_types import MIXES
+from ...nn.layer import QuantLayer
 from ...structure.roles import quantized_part
 from ...tensor.weight import QuantWeight
-from ..checks import check_self_contained
+from ..checks import check_layer, check_self_contained
 from ..sources import Sources
 from . import ollama
 from .assembly import assemble, check_can_assemble
@@ -46,9 +48,17 @@ def prepare(model: nn.Module, format: str, sources: Sources) -> Callable[[Path],
     quantized = quantized_part(model)
     assert quantized
     check_self_contained(model, quantized)
+    _check_codebooks(quantized)
     check_architecture(quantized, sources)
     contents = assemble(quantized, sources, {})
     return partial(_write, quantized, contents, _name_type(quantized, contents), sources)
+
+
+def _check_codebooks(model: PreTrainedModel) -> None:
+    """Comes first, as no tokenizer or template would help with these."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantLayer) and layer.quant.codebook not in exporters()["gguf"].codebooks:
+            check_layer("gguf", name, layer.stored(), "linear")
 
 
 def _name_type(model: PreTrainedModel, contents: FileContents) -> str:
