@@ -21,7 +21,7 @@ from .methods import (
 )
 from .methods.ggml_types import GGML_TYPES, MIXES, is_ggml, type_for_bits
 from .tensor.codebooks import CODEBOOKS
-from .tensor.scheme import AFFINE, UNIFORM, Scheme
+from .tensor.scheme import AFFINE, TRELLIS, UNIFORM, Scheme
 
 QUANT_METHOD = "hf_quant_plugin"
 FORMAT_VERSION = 2  # the newest that this release reads
@@ -56,11 +56,12 @@ class QuantConfig(QuantizationConfigMixin):
 
     Args:
         method: `"rtn"`, `"hqq"` or `"sinq"`, which need no data; `"awq"`, `"gptq"` or `"tuned"`, which do.
-            `"auto"` is `"gptq"` with `calibration`, and otherwise `"sinq"`, or `"rtn"` with a `codebook`.
-        codebook: What a code stands for: `"uniform"`, `"nf4"`, `"fp8"`, `"mxfp4"`, `"nvfp4"`, MLX's `"affine"`,
-            a ggml type such as `"q4_k"`, or a mix of llama.cpp's such as `"q4_k_m"`. Where it has its own `bits` or
-            `group_size`, those are the defaults.
-        bits: 1 to 8.
+            `"auto"` is `"gptq"` with `calibration`, and otherwise `"sinq"`, or `"rtn"` with a `codebook` that
+            is meant for export.
+        codebook: What a code stands for: `"uniform"`, `"trellis"`, `"nf4"`, `"fp8"`, `"mxfp4"`, `"nvfp4"`, MLX's
+            `"affine"`, a ggml type such as `"q4_k"`, or a mix of llama.cpp's such as `"q4_k_m"`. Where it has its own
+            `bits` or `group_size`, those are the defaults.
+        bits: 1 to 8; trellis codes have 1 to 5.
         group_size: Inputs for each scale; -1 is one group for each row. The last group may be short.
         symmetric: Store no zero points.
         skip: Module names or glob patterns to leave dense, beside the default ones.
@@ -255,7 +256,7 @@ def _default_method(config: QuantConfig) -> str:
         return DEFAULT_WITH_SCALES
     if config.calibration is not None:
         return DEFAULT_WITH_DATA
-    return DEFAULT_WITHOUT_DATA if config.codebook == UNIFORM else DEFAULT_FOR_LEVELS
+    return DEFAULT_WITHOUT_DATA if config.codebook in (UNIFORM, TRELLIS) else DEFAULT_FOR_LEVELS
 
 
 def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
@@ -280,10 +281,10 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
         raise ValueError("target_bits cannot go with awq_results or scale_only.")
     if config.work_dir is not None and not needs_data(config):
         raise ValueError("work_dir is for a run with calibration. Leave it out.")
-    if has_target and config.codebook not in (UNIFORM, AFFINE, *GGML_TYPES):
+    if has_target and config.codebook not in (UNIFORM, TRELLIS, AFFINE, *GGML_TYPES):
         raise ValueError(
-            f"target_bits chooses among uniform codes or ggml's types, and codebook is {config.codebook!r}. "
-            "Leave one out."
+            "target_bits chooses among uniform codes, trellis codes or ggml's types, and codebook is "
+            f"{config.codebook!r}. Leave one out."
         )
     if is_ggml(config.codebook) and config.embedding_bits:
         type_for_bits("embedding_bits", config.embedding_bits)
@@ -330,14 +331,15 @@ def _override_for(config: QuantConfig, names: Sequence[str]) -> dict[str, Any]:
 def has_fixed_bits(config: QuantConfig, names: Sequence[str]) -> bool:
     """Whether an override sets the bits of the weight that goes by `names`, or a codebook that has its own."""
     changes = _override_for(config, names)
-    return "bits" in changes or changes.get("codebook", UNIFORM) != UNIFORM
+    return "bits" in changes or changes.get("codebook", UNIFORM) not in (UNIFORM, TRELLIS)
 
 
 def scheme_for(config: QuantConfig, names: Sequence[str], is_embedding: bool) -> Scheme:
     """The scheme of the weight that goes by `names`. A tied weight has several."""
     scheme = Scheme(config.bits, config.group_size, config.symmetric, _main_codebook(config))
     if is_embedding and config.embedding_bits:
-        has_other_widths = scheme.codebook in (AFFINE, *GGML_TYPES)
+        has_other_widths = scheme.codebook in (AFFINE, TRELLIS, *GGML_TYPES)
+        has_other_widths &= config.embedding_bits <= CODEBOOKS[scheme.codebook].most_bits
         family = {} if has_other_widths else {"codebook": UNIFORM}
         scheme = _change_scheme(scheme, {**family, "bits": config.embedding_bits}, "")
     return _change_scheme(scheme, _override_for(config, names), "")
@@ -366,6 +368,11 @@ def _change_scheme(scheme: Scheme, changes: Mapping[str, Any], where: str) -> Sc
                 f"{where}{option} is {getattr(scheme, option)}, but the {name} codebook has {option}={own}. "
                 f"Leave {option} out, or set codebook to {UNIFORM!r}."
             )
+    if scheme.bits > new.most_bits:
+        raise ValueError(
+            f"{where}bits is {scheme.bits}, but the {name} codebook has at most {new.most_bits}. "
+            f"Lower bits, or set codebook to {UNIFORM!r}."
+        )
     return scheme
 
 

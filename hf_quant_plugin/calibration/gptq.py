@@ -12,11 +12,15 @@ from ..kernels.huge_pages import trim_heap
 from ..methods.gptq import factorise, gptq
 from ..methods.grid import Rounding
 from ..methods.levels import LevelRounding
+from ..methods.trellis_gptq import factorise_rotated, trellis_gptq
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups, watching_inputs
+from ..tensor.scheme import TRELLIS
+from ..tensor.weight import QuantWeight
 from . import ranks
 from .block_context import BlockContext
 from .experts import ExpertPlace, expert_places
+from .impact import Impact, token_weights
 from .layers import install, weight_matrix
 from .replay import Stream
 from .statistics import Hessian, as_rows
@@ -39,6 +43,7 @@ _MEAN_NOISE = 0.03
 _MOST_DRIFT = 0.8
 
 Group = list[nn.Module]  # layers that share an input
+Impacts = Mapping[nn.Module, Impact]
 DenseInputs = dict[nn.Module, dict[int, Stored]]  # by a group's first layer, and then by batch
 
 
@@ -53,8 +58,9 @@ class _GroupStatistics:
     changes which tokens it is sent.
     """
 
-    def __init__(self, layers: Group, is_expert: bool) -> None:
+    def __init__(self, layers: Group, is_expert: bool, impacts: Impacts) -> None:
         self.layers = layers
+        self.impacts = {layer: impacts[layer] for layer in layers if layer in impacts}
         self.is_expert = is_expert
         weights = [weight_matrix(layer) for layer in layers]
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
@@ -65,7 +71,11 @@ class _GroupStatistics:
         rows = out_features if self.applies_weight_early else in_features
         self.drift_sum = self.weight.new_zeros(0 if is_expert else rows, in_features)
 
-    def add(self, x: Tensor, dense_x: Tensor | None) -> None:
+    def add(self, batch: int, x: Tensor, dense_x: Tensor | None) -> None:
+        weights = None if self.is_expert else token_weights(list(self.impacts.values()), batch, len(x))
+        if weights is not None:
+            roots = weights.to(x.device).sqrt()[:, None]
+            x, dense_x = x * roots, dense_x * roots if dense_x is not None and dense_x.shape == x.shape else None
         self.hessian.add(x)
         # Where a model picks tokens for a layer, they may be others than before, with nothing to compare.
         if dense_x is None or dense_x.shape != x.shape:
@@ -83,11 +93,12 @@ class _GroupStatistics:
 
 
 def gptq_block(
-    context: BlockContext, keep_roundings: bool = False
+    context: BlockContext, keep_roundings: bool = False, impacts: Impacts | None = None
 ) -> tuple[Stream, dict[nn.Module, Rounding | LevelRounding]]:
     """Packs the layers that the data reaches.
 
     Returns the block's dense outputs and, with `keep_roundings`, each layer's codes before they were rounded.
+    With `impacts`, each token's and each output's error counts for what it costs the whole model.
     """
     groups = input_groups(context.probe, context.schemes)
     places = expert_places(context.block)
@@ -99,14 +110,14 @@ def gptq_block(
     outputs = context.run_dense([group[0] for group in groups if group[0] not in places], keep_input)
     roundings = {}
     for members in _split_into_stages(groups, places):
-        stage = {group[0]: _GroupStatistics(group, is_expert=group[0] in places) for group in members}
+        stage = {group[0]: _GroupStatistics(group, group[0] in places, impacts or {}) for group in members}
         stage_inputs = {layer: dense_inputs.pop(layer, {}) for layer in stage}
         for batch in context.batches:
             _add_batch(context, batch, stage, stage_inputs)
         while stage:  # each group's statistics are freed as soon as it is rounded
             for layer, rounding in _round_group(context, stage.popitem()[1]):
-                install(layer, rounding.packed())
-                if keep_roundings:
+                install(layer, rounding if isinstance(rounding, QuantWeight) else rounding.packed())
+                if keep_roundings and not isinstance(rounding, QuantWeight):  # trellis codes cannot be learnt
                     roundings[layer] = rounding
     return outputs, roundings
 
@@ -142,25 +153,35 @@ def _add_batch(
         context.replay.run(context.step, context.quantized, batch)
     for layer, calls in inputs.items():
         held = dense_inputs[layer].pop(batch, None)
-        stage[layer].add(torch.cat(calls), held.load(context.replay.device) if held else None)
+        stage[layer].add(batch, torch.cat(calls), held.load(context.replay.device) if held else None)
 
 
 def _round_group(
     context: BlockContext, statistics: _GroupStatistics
-) -> Iterator[tuple[nn.Module, Rounding | LevelRounding]]:
+) -> Iterator[tuple[nn.Module, Rounding | LevelRounding | QuantWeight]]:
     """Yields each layer of the group with its rounding, or nothing if no token reached the group."""
     statistics.hessian.add_other_ranks()
     ranks.add_up([statistics.drift_sum])
     if not statistics.hessian.tokens:
         return
     layers, drifts, hessian = statistics.layers, statistics.drifts(), statistics.hessian.matrix()
+    output_weights = {layer: impact.output_weights() for layer, impact in statistics.impacts.items()}
     _add_noise(hessian, statistics.hessian.tokens)
     del statistics  # its copy of the weights would add to the peak of memory below
     if hessian.is_cpu and hessian.nbytes > _LARGE_BYTES:
         trim_heap()
-    factor = factorise(hessian)
-    for layer, drift in zip(layers, drifts, strict=True):
-        yield layer, gptq(weight_matrix(layer), context.schemes[layer], factor, drift)
+    drift_of = dict(zip(layers, drifts, strict=True))
+    rotated = [layer for layer in layers if context.schemes[layer].codebook == TRELLIS]
+    plain = [layer for layer in layers if layer not in rotated]
+    if plain:
+        factor = factorise(hessian.clone() if rotated else hessian)
+        for layer in plain:
+            yield layer, gptq(weight_matrix(layer), context.schemes[layer], factor, drift_of[layer])
+    if rotated:
+        shared = factorise_rotated(hessian, [weight_matrix(layer) for layer in rotated])
+        for layer in rotated:
+            bits = context.schemes[layer].bits
+            yield layer, trellis_gptq(weight_matrix(layer), bits, shared, drift_of[layer], output_weights.get(layer))
 
 
 def _add_noise(hessian: Tensor, tokens: int) -> None:

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,7 +21,7 @@ from torch import Tensor, nn
 from ..log import warn_once
 
 T = TypeVar("T")
-Number = TypeVar("Number", int, float)
+Number = TypeVar("Number", int, float, Tensor)
 
 PATIENCE_SECONDS = 60.0  # how long a rank waits for the others to begin
 _meetings: Counter[str] = Counter()  # how often this process has begun each job
@@ -122,7 +124,7 @@ def add_up(tensors: Iterable[Tensor]) -> None:
 
 def total(number: Number) -> Number:
     """Sums a number over the ranks."""
-    return sum(_gather(number)) if _is_split.get() else number
+    return reduce(add, _gather(number)) if _is_split.get() else number
 
 
 def add_up_gradients(parameters: Iterable[Tensor]) -> None:

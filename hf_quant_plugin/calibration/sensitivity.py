@@ -19,16 +19,16 @@ from ..methods.allocation import Option, allocate
 from ..methods.ggml_types import GGML_TYPES
 from ..methods.gptq import factorise
 from ..methods.rtn import rtn
+from ..methods.trellis import DISTORTION
 from ..methods.widths import list_choices, signal_to_noise, stored_bits
 from ..nn.convert import matrix_shape
 from ..structure.blocks import input_groups
-from ..structure.finite import not_finite_error
 from ..structure.roles import vocabulary_layers
 from ..tensor.groups import sum_groups
-from ..tensor.scheme import Scheme
+from ..tensor.scheme import TRELLIS, Scheme
 from .experts import SplitExperts
 from .layers import LayerPlan, weight_matrix
-from .stand_in import predict
+from .stand_in import backpropagate_samples, predict
 from .statistics import as_rows
 
 MEASURED_TOKENS = 4096
@@ -150,20 +150,11 @@ def _first_batches(batches: list[Inputs]) -> list[Inputs]:
 def _measure_curvatures(
     stand_in: PreTrainedModel, curvatures: Mapping[str, _Curvature], batches: list[Inputs], device: torch.device
 ) -> None:
-    with ExitStack() as hooks, torch.enable_grad():
+    with ExitStack() as hooks:
         for name, curvature in curvatures.items():
             hooks.enter_context(stand_in.get_submodule(name).register_forward_hook(curvature.watch))
         for batch in tqdm(_first_batches(batches), desc="Measuring sensitivity"):
-            prediction = predict(stand_in, batch, device)
-            if not prediction.is_finite:
-                raise not_finite_error("The model's output on the calibration data")
-            values = prediction.values
-            if prediction.is_distribution:
-                # Labels drawn from the model itself give the Fisher matrix, which is the KL's curvature.
-                values = values.flatten(0, -2)
-                values.gather(1, values.detach().exp().multinomial(1)).sum().backward()
-            else:
-                (values * torch.randn_like(values)).sum().backward()
+            backpropagate_samples(stand_in, batch, device)
 
 
 def _width_groups(stand_in: PreTrainedModel, budget: BitBudget, probe: Inputs, device: torch.device) -> list[list[str]]:
@@ -187,6 +178,8 @@ def _width_groups(stand_in: PreTrainedModel, budget: BitBudget, probe: Inputs, d
 
 def _rounding_error(weight: Tensor, scheme: Scheme) -> Tensor:
     """Returns `[out, groups]`: the mean squared error in each group, at `_MEASURED_BITS`."""
+    if scheme.codebook == TRELLIS:  # the rotation spreads outliers, so only a row's power counts
+        return weight.float().square().mean(1, keepdim=True) * DISTORTION[_MEASURED_BITS]
     rounded = rtn(weight, Scheme(_MEASURED_BITS, scheme.group_size, scheme.symmetric)).dequantize()
     return sum_groups((rounded - weight).square_(), scheme.group_size) / scheme.group_size
 

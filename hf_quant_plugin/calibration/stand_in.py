@@ -63,6 +63,23 @@ def predict(model: nn.Module, batch: Inputs, device: torch.device) -> Prediction
     return Prediction(next(tensor for tensor in leaves(output) if tensor.is_floating_point()), False)
 
 
+def backpropagate_samples(model: nn.Module, batch: Inputs, device: torch.device) -> None:
+    """Runs a backward pass whose squared gradients estimate the curvature of the KL from the model's own output."""
+    with torch.enable_grad():
+        prediction = predict(model, batch, device)
+        if not prediction.is_finite:
+            raise not_finite_error("The model's output on the calibration data")
+        values = prediction.values
+        if not values.requires_grad:  # it reached no watched layer
+            return
+        if prediction.is_distribution:
+            # Labels drawn from the model itself give the Fisher matrix.
+            values = values.flatten(0, -2)
+            values.gather(1, values.detach().exp().multinomial(1)).sum().backward()
+        else:
+            (values * torch.randn_like(values)).sum().backward()
+
+
 def write_samples(stand_in: PreTrainedModel, count: int, length: int, seed: int) -> list[Inputs]:
     """Has the model continue random first tokens, sampling from its own distribution (as in LLM-QAT)."""
     config = stand_in.config.get_text_config()

@@ -72,7 +72,7 @@ def app(traceback: bool) -> None:
 @option(
     "--bits", metavar="N[,N...]", multiple=True, callback=parse_widths, help="1 to 8; a result for each. Default: 4."
 )
-@option("--codebook", metavar="NAME", help="Such as nf4, fp8, q4_k or q4_k_m. Default: the best that fits.")
+@option("--codebook", metavar="NAME", help="trellis, nf4, fp8, mxfp4, nvfp4, q4_k_m and more. Default: by --format.")
 @option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64.")
 @option("--symmetric", is_flag=True, default=None, help="Store no zero points.")
 @option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated.")

@@ -73,6 +73,8 @@ def select_effective(options: Settings) -> dict[str, object]:
     has_other_schemes = options.get("embedding_bits") or options.get("overrides")
     if options.get("codebook") in (*LEVEL_CODEBOOKS, *BLOCK_CODEBOOKS, *MIXES) and not has_other_schemes:
         hidden.add("symmetric")  # no layer can have zero points
+    if options.get("codebook") == "trellis" and not has_other_schemes:
+        hidden |= {"symmetric", "group_size"}
     return {key: value for key, value in options.items() if key not in hidden and value not in (None, [], (), "")}
 
 

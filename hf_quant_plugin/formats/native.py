@@ -14,7 +14,7 @@ from ..tensor.codebooks import CODEBOOKS
 from ..tensor.descriptor import Descriptor, is_descriptor, not_a_descriptor, parse_descriptor
 from ..tensor.scheme import UNIFORM, Scheme
 from ..tensor.validation import check_shapes
-from ..tensor.weight import TENSOR_NAMES, QuantWeight, blank_weight
+from ..tensor.weight import INPUT_TENSORS, TENSOR_NAMES, QuantWeight, blank_weight
 
 
 def read_index(files: Sequence[str]) -> dict[str, Tensor]:
@@ -101,7 +101,7 @@ def stored_weight(
         return blank.shaped_like(tensors, prefix)
     by_expert = {
         name: blank.qweight.new_empty((experts, descriptor.in_features), dtype=dtype)
-        for name, dtype in (("input_scale", torch.float32), ("input_order", torch.int32))
+        for name, dtype in {**dict.fromkeys(INPUT_TENSORS, torch.float32), "input_order": torch.int32}.items()
         if name in tensors
     }
     blank = blank.with_tensors(by_expert)

@@ -7,7 +7,9 @@ from transformers import PreTrainedModel
 from ..compat.call import Request
 from ..config import QuantConfig, is_given, list_codebooks, resolve_defaults, with_options
 from ..formats import FORMATS, resolve_format, writable_formats
+from ..kernels.cpu.search import require_search
 from ..methods import DEFAULT_FOR_LEVELS, METHODS
+from ..tensor.scheme import TRELLIS
 from .plan import Plan
 
 Check = Callable[[PreTrainedModel, QuantConfig, Plan, Request], None]
@@ -34,6 +36,8 @@ def resolve_options(config: QuantConfig) -> QuantConfig:
         )
     if config.export_template is not None and config.export_format != "gguf":
         raise ValueError("export_template (--template) goes with the gguf format. Leave it out.")
+    if TRELLIS in list_codebooks(config):
+        require_search()
     return resolve_defaults(config, pre_quantized=False)
 
 

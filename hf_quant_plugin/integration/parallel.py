@@ -17,6 +17,11 @@ from ..compat import patches
 from ..compat.call import Request, require_call
 from ..kernels.resident import to_stream
 from ..nn.layer import QuantLayer
+from ..nn.state import Margins
+from ..tensor.codebooks.trellis import HISTORY
+from ..tensor.rotation import BLOCK
+from ..tensor.scheme import TRELLIS
+from ..tensor.weight import QuantWeight
 from . import distributed
 from .placement import DeviceMap
 
@@ -147,7 +152,10 @@ def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks:
     if step * (ranks - 1) >= size:
         raise ValueError(f"{name} has {size} features to split, too few for {ranks} ranks. Lower tp_size.")
     start, stop = rank * step, min(size, (rank + 1) * step)
-    if by_outputs:
+    margins = None
+    if weight.codebook == TRELLIS:
+        part, margins = _cut_trellis(weight, by_outputs, start, stop)
+    elif by_outputs:
         part = weight.rows(slice(start, stop))
     elif weight.input_order is not None:
         raise ValueError(
@@ -162,9 +170,20 @@ def _keep_part(name: str, layer: QuantLayer, by_outputs: bool, rank: int, ranks:
         in_features=part.in_features,
         group_size=part.group_size,
         is_shard=True,
+        margins=margins,
     )
     # These are copies, since views would keep the whole weight in memory.
     copies = {key: tensor.clone() for key, tensor in part.tensors().items()}
     layer.hold(copies)
     layer.store(part.with_tensors(copies))
     vars(layer)["_hf_quantized_needs_local_tp"] = True
+
+
+def _cut_trellis(weight: QuantWeight, by_outputs: bool, start: int, stop: int) -> tuple[QuantWeight, Margins]:
+    """Keeps the rows before `start` that the others depend on, or all of each Hadamard block that is cut."""
+    if by_outputs:
+        first = max(0, start - HISTORY)
+        tensors = {name: tensor[first:stop] for name, tensor in weight.row_tensors().items()}
+        return weight.with_tensors(tensors), Margins(rows_before=start - first)
+    first, last = start - start % BLOCK, min(weight.in_features, stop + -stop % BLOCK)
+    return weight.columns(first, last), Margins(inputs_before=start - first, inputs_after=last - stop)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from ..tensor.codebooks import CODEBOOKS
 from ..tensor.groups import row_slabs
+from ..tensor.scheme import TRELLIS
 from .interface import Backend
 from .resident import ResidentWeight, from_stream
 from .stacks import by_expert, one_expert, with_input_scales
@@ -25,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def rows(w: ResidentWeight, index: Tensor) -> Tensor:
     """Dequantizes some rows, as fp32 `[len(index), in]`."""
-    return from_stream(w).rows(index).dequantize().mul_(w.gain)
+    return from_stream(w).dequantize(index).mul_(w.gain)
 
 
 def dense_slab(lookup: RowLookup, w: ResidentWeight, slab: slice) -> Tensor:
@@ -79,7 +80,7 @@ def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: in
 
 
 def _stack_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
-    if not x.is_cpu:
+    if not x.is_cpu and w.codebook != TRELLIS:
         return with_input_scales(expert_linear, x, w, index, height)
     return by_expert(x, index, w.out_features // height, lambda part, e: linear(part, one_expert(w, e, height), None))
 

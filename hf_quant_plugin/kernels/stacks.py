@@ -1,7 +1,7 @@
 """What the back ends share for a stack of experts.
 
 A stack is one weight of `[experts * height, in]`, and each row of the input meets one expert's part of it.
-Its `input_scale` is `[experts, in]`.
+Its `input_scale` and `column_scale` are `[experts, in]`. A trellis starts afresh with each expert.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from ..tensor.weight import INPUT_TENSORS
 from .resident import ResidentWeight, as_floats
 
 _LARGEST_FP16_INPUT = 2**15
@@ -19,7 +20,7 @@ def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
     """Returns a view of one expert's weight, in the stack's layout."""
     size = height // 8 if w.is_tiled else height
     part = slice(expert * size, (expert + 1) * size)
-    tensors = {name: tensor[expert if name == "input_scale" else part] for name, tensor in w.tensors().items()}
+    tensors = {name: tensor[expert if name in INPUT_TENSORS else part] for name, tensor in w.tensors().items()}
     return w.with_tensors(tensors)._replace(out_features=height)
 
 
@@ -62,9 +63,13 @@ def with_input_scales(
     if w.input_scale is None:
         return product(x, w, index, height)
     scaled = x * as_floats(w.input_scale)[index]
-    w = w._replace(input_scale=None)
-    if x.dtype != torch.float16:
-        return product(scaled.to(x.dtype), w, index, height)
+    return product_in_range(lambda x: product(x, w._replace(input_scale=None), index, height), scaled, x.dtype)
+
+
+def product_in_range(product: Callable[[Tensor], Tensor], scaled: Tensor, dtype: torch.dtype) -> Tensor:
+    """Calls a linear `product` on inputs that were scaled in fp32, once they are cast to `dtype` again."""
+    if dtype != torch.float16:
+        return product(scaled.to(dtype))
     # The scale may take x past the range of fp16, so such rows are shrunk first and grown afterwards.
     excess = scaled.abs().amax(-1, keepdim=True).div_(_LARGEST_FP16_INPUT).clamp_(min=1)
-    return product((scaled / excess).half(), w, index, height).mul_(excess)
+    return product((scaled / excess).half()).mul_(excess)

@@ -22,6 +22,8 @@ LEVEL_CODEBOOKS = ("nf4", "fp8", "mxfp4", "nvfp4")
 # Those of MLX and ggml, whose scales block_scales.py fits. Any other codebook only comes from imports.
 BLOCK_CODEBOOKS = ("affine", *GGML_TYPES)
 _UNIFORM_ONLY = ("uniform",)
+# Codebooks that have one way to round without data, whatever the method.
+_OWN_ROUNDING = {"trellis": "trellis:round_to_trellis"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Method:
     # A method that needs data uses it for the layers that its samples do not reach.
     rounding: str = "search:quantize_with_range_search"
     driver: str | None = None  # "file:class" in calibration/drivers/, if the method needs data
-    codebooks: tuple[str, ...] = (*_UNIFORM_ONLY, *LEVEL_CODEBOOKS, *BLOCK_CODEBOOKS)
+    codebooks: tuple[str, ...] = (*_UNIFORM_ONLY, "trellis", *LEVEL_CODEBOOKS, *BLOCK_CODEBOOKS)
     has_input_scale: bool = False
     has_fractional_zero_points: bool = False
     compensates_errors: bool = False  # passes each input's rounding error on to the others, as GPTQ does
@@ -48,7 +50,8 @@ class Method:
 
     def quantize(self, weight: "Tensor", scheme: "Scheme") -> "QuantWeight":
         """Rounds an `[out, in]` matrix without data."""
-        function: Callable[[Tensor, Scheme], QuantWeight] = resolve_name(f"{__name__}.{self.rounding}")
+        rounding = _OWN_ROUNDING.get(scheme.codebook, self.rounding)
+        function: Callable[[Tensor, Scheme], QuantWeight] = resolve_name(f"{__name__}.{rounding}")
         return function(weight, scheme)
 
 

@@ -1,6 +1,8 @@
 """GPTQ (Frantar et al., 2022), aimed at the dense model's output as in GPTAQ and Qronos (2025)."""
 
+from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -13,7 +15,8 @@ from .ladder import formula_of, ladder_of
 from .levels import LevelRounding, fit_scales
 from .search import search_range
 
-_DAMPING = 0.01
+DAMPING = 0.01
+_TOO_MUCH_DAMPING = 500
 _COLUMNS_AT_ONCE = 128
 # How far to move towards the weight that best maps the quantized model's inputs to the dense model's
 # outputs. All the way would fit the noise in the samples.
@@ -25,7 +28,7 @@ class Factor(NamedTuple):
     upper: Tensor  # U, with U'U the inverse of the damped Hessian in that order
 
 
-def factorise(hessian: Tensor, size: Tensor | None = None) -> Factor:
+def factorise(hessian: Tensor, size: Tensor | None = None, least_damping: float = DAMPING) -> Factor:
     """Returns the Cholesky factor of the inverse Hessian. Damping rises until there is one.
 
     These matrices are the peak of a calibration's memory, so the result takes the place of `hessian`.
@@ -35,7 +38,8 @@ def factorise(hessian: Tensor, size: Tensor | None = None) -> Factor:
     rising = hessian.diagonal().argsort(stable=True)
     slabs = list(row_slabs(count, count, 1 << 22))
     lower = torch.empty_like(hessian).mT  # LAPACK's layout, in which it makes no copy
-    for damping in (_DAMPING * 10**i for i in range(5)) if size > 0 and size.isfinite() else ():
+    dampings = takewhile(lambda damping: damping < _TOO_MUCH_DAMPING, (least_damping * 10**i for i in range(99)))
+    for damping in dampings if size > 0 and size.isfinite() else ():
         for rows in slabs:
             lower.mT[rows] = hessian[rising[rows]][:, rising].div_(size)
         lower.diagonal().add_(damping)
@@ -73,7 +77,7 @@ def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = 
     restore = order.argsort()
     columns = weight.T[order].float()  # [in, out]
     if drift is not None:
-        columns.addmm_(upper.T, upper @ drift.T[order], alpha=_CORRECTION)
+        correct_drift(columns, upper, drift.T[order])
     importance = upper.diagonal().pow(-2)[restore]
     importance /= importance.mean()
 
@@ -83,16 +87,31 @@ def gptq(weight: Tensor, scheme: Scheme, factor: Factor, drift: Tensor | None = 
     make_rounder = _GridRounder if scheme.codebook == UNIFORM else _LevelRounder
     rounder = make_rounder(columns[restore].T, scheme, weigh)
     groups = (order // scheme.group_size).tolist()
+
+    def round_column(j: int) -> Tensor:
+        unrounded, rounded = rounder.round_column(columns[j], groups[j])
+        error = columns[j] - rounded
+        columns[j] = unrounded
+        return error
+
+    sweep(columns, upper, round_column)
+    return rounder.finish(columns[restore].T.contiguous())
+
+
+def correct_drift(columns: Tensor, upper: Tensor, drift: Tensor) -> None:
+    """Moves a weight's columns towards those that best give the dense model's outputs. Both are `[in, out]`."""
+    columns.addmm_(upper.T, upper @ drift, alpha=_CORRECTION)
+
+
+def sweep(columns: Tensor, upper: Tensor, round_column: Callable[[int], Tensor]) -> None:
+    """Calls `round_column` for each of `columns` in turn. The error that it returns is passed on to those after it."""
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(columns))
         errors = torch.empty_like(columns[start:end])
         for j in range(start, end):
-            unrounded, rounded = rounder.round_column(columns[j], groups[j])
-            errors[j - start] = error = (columns[j] - rounded).div_(upper[j, j])
+            errors[j - start] = error = round_column(j).div_(upper[j, j])
             columns[j + 1 : end].addr_(upper[j, j + 1 : end], error, alpha=-1)
-            columns[j] = unrounded
         columns[end:].addmm_(upper[start:end, end:].T, errors, alpha=-1)
-    return rounder.finish(columns[restore].T.contiguous())
 
 
 class _GridRounder:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..tensor.groups import in_groups, sum_groups
 from ..tensor.packing import pack
-from ..tensor.scheme import UNIFORM
+from ..tensor.scheme import TRELLIS, UNIFORM
 from ..tensor.weight import QuantWeight, all_finite
 from .grid import Grid, fit_grid, reciprocal, round_to_grid
 from .rewrite_levels import requantize_levels, rescale_levels
+from .rewrite_trellis import requantize_trellis
 from .search import search_range
 
 # In steps of the grid, as a root mean square. Rounding to nearest keeps 90% of a change of this size, and
@@ -51,6 +52,8 @@ def requantize(weight: QuantWeight, values: Tensor, changed: Tensor, unbiased: b
     if (order := weight.input_order) is not None:
         in_order = requantize(replace(weight, input_order=None), values[:, order], changed[:, order], unbiased)
         return replace(in_order, input_order=order)
+    if weight.codebook == TRELLIS:
+        return requantize_trellis(weight, values, changed, unbiased)
     if weight.codebook != UNIFORM:
         return requantize_levels(weight, values, changed, unbiased)
     if weight.shares_scales:

@@ -6,12 +6,13 @@ from functools import cache
 import torch
 
 from ..tensor.codebooks import CODEBOOKS
-from ..tensor.scheme import AFFINE, UNIFORM, Scheme
+from ..tensor.scheme import AFFINE, TRELLIS, UNIFORM, Scheme
 from ..tensor.weight import blank_weight
 from .ggml_types import GGML_TYPES, types_to_choose_from
 from .levels import round_to_levels
+from .trellis import DISTORTION
 
-_WIDTHS = {UNIFORM: range(2, 9), AFFINE: (2, 3, 4, 5, 6, 8)}  # MLX has no 7 bits
+_WIDTHS = {UNIFORM: range(2, 9), TRELLIS: range(2, 6), AFFINE: (2, 3, 4, 5, 6, 8)}  # MLX has no 7 bits
 
 
 def own_scheme(codebook: str) -> Scheme:
@@ -38,6 +39,8 @@ def stored_bits(out_features: int, in_features: int, scheme: Scheme, has_input_s
 
 def signal_to_noise(scheme: Scheme) -> float:
     """Returns a ratio of powers, which can be compared with those of the same family."""
+    if scheme.codebook == TRELLIS:
+        return 1 / DISTORTION[scheme.bits]
     return _measure_on_gaussian(scheme.codebook) if scheme.codebook in GGML_TYPES else scheme.max_code**2
 
 

@@ -46,7 +46,7 @@ def _check_edit_lasts(layer: PackedModule) -> None:
     qweight = layer.resident().qweight
     if not layer.is_editable:
         raise RuntimeError("Packed experts cannot be written to. Call model.dequantize() first.")
-    if is_sharded(qweight):
+    if is_sharded(qweight) or layer.quant.margins:
         raise RuntimeError("This quantized weight is sharded, and cannot be written. Do that in a single process.")
     if qweight.is_meta:
         raise RuntimeError("This quantized weight is offloaded, so a write would be lost. Load it on a device.")

@@ -13,7 +13,7 @@ from ..kernels import ops
 from ..kernels.experts import expert_linear
 from ..kernels.stacks import one_expert
 from ..structure.stacks import StackLayout, packed_name
-from ..tensor.weight import QuantWeight, in_input_order
+from ..tensor.weight import INPUT_TENSORS, QuantWeight, in_input_order
 from .layer import QuantLayer
 from .stack_view import Experts, StackView
 from .state import QuantState
@@ -105,6 +105,7 @@ def stack_weights(weights: Sequence[QuantWeight]) -> QuantWeight:
         values = [getattr(w, name) for w in weights]
         if any(each is not None for each in values):
             fields[name] = torch.stack([absent if each is None else each for each in values])
+    fields |= {name: torch.stack([w.extra[name] for w in weights]) for name in first.extra if name in INPUT_TENSORS}
     return first.with_tensors(fields)
 
 

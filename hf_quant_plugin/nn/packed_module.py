@@ -70,12 +70,14 @@ class PackedModule(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether `resident()` is the whole of the weight, with its groups along the inputs."""
-        return self.order is None and not self.resident().shares_scales
+        return self.order is None and self.quant.margins is None and not self.resident().shares_scales
 
     @property
     def weight_shape(self) -> tuple[int, int]:
         """The shape of the dense weight that it stands for."""
         rows, columns = self.quant.out_features, self.quant.in_features
+        if margins := self.quant.margins:
+            rows, columns = rows - margins.rows_before, columns - margins.inputs_before - margins.inputs_after
         return (columns, rows) if self.transposed else (rows, columns)
 
     # Computing.
@@ -83,8 +85,12 @@ class PackedModule(nn.Module):
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.training and not self.quant.has_adapter and torch.is_grad_enabled() and not is_compiling():
             warn_once(_NO_ADAPTER)
-        x = in_stored_order(x, self.order)
-        return ops.linear(x, self.resident(), bias, self.quant.int8_activations and not self.training)
+        x, int8 = in_stored_order(x, self.order), self.quant.int8_activations and not self.training
+        if (margins := self.quant.margins) is None:
+            return ops.linear(x, self.resident(), bias, int8)
+        x = nn.functional.pad(x, (margins.inputs_before, margins.inputs_after))
+        y = ops.linear(x, self.resident(), None, int8)[..., margins.rows_before :]
+        return y.contiguous() if bias is None else y + bias.to(y.dtype)
 
     def look_up(self, index: Tensor) -> Tensor:
         return in_input_order(ops.rows(self.resident(), index), self.order).to(self.quant.dtype)
@@ -94,6 +100,8 @@ class PackedModule(nn.Module):
         dense = ops.dequantize(self._gathered(), dtype or self.quant.dtype)
         if (order := self.order) is not None:
             dense = in_input_order(dense, gather_shards(order))
+        if margins := self.quant.margins:
+            dense = dense[margins.rows_before :, margins.inputs_before : dense.shape[1] - margins.inputs_after]
         return dense.T.contiguous() if self.transposed else dense
 
     # Changing the parameters.

@@ -25,6 +25,15 @@ class Writes:
         return f"an added error of {error:.2%} of the weights, with {self.kept / self.change:.0%} of the change kept"
 
 
+@dataclass(frozen=True)
+class Margins:
+    """What one rank's part of a weight holds beyond its share, because its codes cannot be cut there."""
+
+    rows_before: int = 0
+    inputs_before: int = 0
+    inputs_after: int = 0
+
+
 @dataclass
 class QuantState:
     """Tied layers share one. The C kernel reads the sizes, the codebook and the gain by these names."""
@@ -40,6 +49,7 @@ class QuantState:
     loading: bool = True  # transformers initialises modules after it loads them; those writes are dropped
     has_adapter: bool = False  # the model has one, on this layer or on another
     is_shard: bool = False  # this is one rank's part of a tensor-parallel layer
+    margins: Margins | None = None  # of that part; the sizes above include them
     unbiased_writes: bool = False  # see `requantize`
     writes: Writes = field(default_factory=Writes)
     model_code: ModelCode = field(default_factory=ModelCode)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 UNIFORM = "uniform"
 AFFINE = "affine"
+TRELLIS = "trellis"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from .codebooks.interface import TensorSpec
 from .codebooks.scaled import ScaledCodebook
 from .groups import row_slabs
 from .packing import packed_words
+from .scheme import Scheme
 from .weight import QuantWeight, all_finite
 
 _SLAB_ELEMENTS = 1 << 22
@@ -16,8 +17,8 @@ _SLAB_ELEMENTS = 1 << 22
 def check_shapes(weight: QuantWeight, prefix: str) -> None:
     """Raises unless the codes, scales and extra tensors fit the sizes. They may be on the meta device."""
     codebook, rows = CODEBOOKS[weight.codebook], weight.out_features
-    usual_group_size = min(codebook.group_size or weight.group_size, weight.in_features)
-    if weight.bits != (codebook.bits or weight.bits) or weight.group_size != usual_group_size:
+    own = Scheme(codebook.bits or min(weight.bits, codebook.most_bits), codebook.group_size or weight.group_size)
+    if (weight.bits, weight.group_size) != (own.bits, own.fitted(weight.in_features).group_size):
         raise ValueError(
             f"{prefix}qweight has {weight.bits} bits in groups of {weight.group_size}, which the {weight.codebook} "
             "codebook does not. The checkpoint is damaged."
@@ -28,6 +29,8 @@ def check_shapes(weight: QuantWeight, prefix: str) -> None:
     for name, spec in specs.items():
         tensor = weight.tensors()[name]
         needed = [rows, columns.setdefault(spec.covers, _super_groups(tensor, groups))]
+        if spec.covers == "input":
+            needed = [weight.in_features]
         if list(tensor.shape) != needed or tensor.dtype not in spec.dtypes:
             raise ValueError(
                 f"{prefix}{name} is {tensor.dtype} {list(tensor.shape)}; this {weight.codebook} weight needs "

@@ -11,11 +11,15 @@ from .codebooks import CODEBOOKS, require_codebook, uniform
 from .codebooks.interface import FLOATS, TensorSpec
 from .groups import per_input
 from .packing import pack, packed_words, unpack
-from .scheme import UNIFORM, Scheme
+from .rotation import BLOCK
+from .scheme import TRELLIS, UNIFORM, Scheme
 
-EXTRA_TENSORS = tuple(dict.fromkeys(name for codebook in CODEBOOKS.values() for name in codebook.extra_tensors))
-ROW_TENSORS = ("qweight", "scale", "zero_point", *EXTRA_TENSORS)  # these have a row for each output
-KERNEL_TENSORS = (*ROW_TENSORS, "input_scale")
+_EXTRA_SPECS = {name: spec for codebook in CODEBOOKS.values() for name, spec in codebook.extra_tensors.items()}
+EXTRA_TENSORS = tuple(_EXTRA_SPECS)
+# The first have a value for each input, and the second a row for each output.
+INPUT_TENSORS = ("input_scale", *(name for name, spec in _EXTRA_SPECS.items() if spec.covers == "input"))
+ROW_TENSORS = ("qweight", "scale", "zero_point", *(name for name in EXTRA_TENSORS if name not in INPUT_TENSORS))
+KERNEL_TENSORS = (*ROW_TENSORS, *INPUT_TENSORS)
 TENSOR_NAMES = (*KERNEL_TENSORS, "input_order")
 
 _ZERO_POINT = TensorSpec((torch.uint8, *FLOATS))
@@ -101,7 +105,15 @@ class QuantWeight:
         return unpack(self.qweight, self.bits, self.in_features)
 
     def rows(self, index: slice | Tensor) -> "QuantWeight":
-        """Returns the weight of some of the outputs. It shares no scales between them."""
+        """Returns the weight of some of the outputs. It shares no scales between them.
+
+        Trellis codes depend on the rows before them, so they can only lose their last rows.
+        """
+        if self.codebook == TRELLIS and not (isinstance(index, slice) and not index.start and index.step is None):
+            raise ValueError("The rows of a weight with trellis codes cannot be moved or cut apart.")
+        return self._take_rows(index)
+
+    def _take_rows(self, index: slice | Tensor) -> "QuantWeight":
         scale_rows = index
         if self.shares_scales:
             scale_rows = torch.arange(self.out_features, device=self.scale.device)[index] % len(self.scale)
@@ -113,6 +125,8 @@ class QuantWeight:
 
         If `start` is inside a group, the result has smaller groups that repeat their scales.
         """
+        if self.codebook == TRELLIS and (start % BLOCK or (stop % BLOCK and stop != self.in_features)):
+            raise ValueError(f"The inputs of a weight with trellis codes can only be cut at multiples of {BLOCK}.")
         weight = self.rows(slice(None))  # gives each row its own scales, if they are shared
         size, groups = self.group_size, weight.scale.shape[1]
         is_one_group = start // size == (stop - 1) // size
@@ -127,8 +141,7 @@ class QuantWeight:
             if name in specs and specs[name].covers != "group":  # runs of groups stay as long as the cut allows
                 old_columns = old_columns[:: math.gcd(*old_columns.unique(return_counts=True)[1].tolist())]
             tensors[name] = tensor[:, old_columns]
-        if self.input_scale is not None:
-            tensors["input_scale"] = self.input_scale[start:stop]
+        tensors |= {name: tensor[start:stop] for name, tensor in self.tensors().items() if name in INPUT_TENSORS}
         return replace(weight.with_tensors(tensors), in_features=stop - start, group_size=new_size)
 
     def per_input(self, values: Tensor) -> Tensor:
@@ -140,11 +153,15 @@ class QuantWeight:
         require_codebook(self.codebook, [UNIFORM], "Code that works with zero points")
         return uniform.zero_points(self.tensors(), self.bits)
 
-    def dequantize(self) -> Tensor:
-        """Returns fp32 `[out, in]`, with the columns in the order of the inputs."""
-        if self.shares_scales:
-            return self.rows(slice(None)).dequantize()
-        dense = CODEBOOKS[self.codebook].decode(self.codes(), self.tensors(), self.scheme)
+    def dequantize(self, rows: Tensor | None = None) -> Tensor:
+        """Returns fp32 `[out, in]`, or the given `rows` of it, with the columns in the order of the inputs."""
+        codebook, part = CODEBOOKS[self.codebook], self._take_rows(slice(None) if rows is None else rows)
+        if codebook.read_indices is None:
+            codes = part.codes()
+        else:
+            rows = torch.arange(self.out_features, device=self.qweight.device) if rows is None else rows
+            codes = codebook.read_indices(self.qweight, rows, self.bits, self.in_features)
+        dense = codebook.decode(codes, part.tensors(), self.scheme)
         if self.input_scale is not None:
             dense.mul_(self.input_scale)
         return in_input_order(dense, self.input_order)
@@ -184,8 +201,11 @@ def blank_weight(out_features: int, in_features: int, scheme: Scheme, has_input_
     """Returns a weight on the meta device, which has its tensors' shapes and dtypes and takes no memory."""
     codebook = CODEBOOKS[scheme.codebook]
     inputs_covered = {"group": scheme.group_size, "super-group": codebook.super_group_size, "row": None}
+    has_input_scale |= codebook.needs_input_scale
 
     def blank(spec: TensorSpec) -> Tensor:
+        if spec.covers == "input":
+            return torch.empty(in_features, dtype=spec.dtypes[0], device="meta")
         columns = -(-in_features // (inputs_covered[spec.covers] or in_features))
         return torch.empty((out_features, columns), dtype=spec.dtypes[0], device="meta")
 

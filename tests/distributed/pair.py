@@ -196,11 +196,20 @@ def trainer_runs_and_saves_the_adapter(folder, use_fsdp):
 # Tensor parallelism. 96 and 100 inputs are cut at 48 and 50, inside a group.
 
 
+@check()
+def trellis_codes_load_under_fsdp2_and_are_tuned_on_two_ranks(folder):
+    config = QuantConfig(codebook="trellis", **EXACT)
+    model, single = sharded(folder / "llama", config, fsdp_size=2), load(folder / "llama", quantization_config=config)
+    assert relative_error(logits(model), logits(single)) < 1e-5
+    assert same_on_both_ranks(calibrate(folder / "llama", "tuned", codebook="trellis"))
+
+
 @check(
     sinq=("llama", {}),
     three_bits_by_row=("llama", {"bits": 3, "group_size": -1, "symmetric": True}),
     tied_dense_table=("tied", {"group_size": 16, "skip": "layers.0.mlp.up_proj"}),
     tied_packed_table=("tied", {"embedding_bits": 8}),
+    trellis=("llama", {"codebook": "trellis"}),
     packed_head=("llama", {"embedding_bits": 8}),
     awq=("llama", {"method": "awq", "calibration": SAMPLES}),
     fused_projections=("phi3", {}),

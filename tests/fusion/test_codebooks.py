@@ -9,6 +9,7 @@ import torch
 from support.codebook_weights import FORMS, codebook_weight
 from support.fusing import EXACT, assert_close, native_calls
 from support.models import IDS, quantize, relative_error
+from support.trellis_weights import trellis_weight
 from transformers import DynamicCache, GraniteMoeForCausalLM
 
 from hf_quant_plugin import fusion
@@ -16,14 +17,16 @@ from hf_quant_plugin.fusion.modules import is_packed
 from hf_quant_plugin.fusion.probe.candidates import looks_like_experts
 from hf_quant_plugin.fusion.runtime import experts
 from hf_quant_plugin.kernels.cpu import fused as native
+from hf_quant_plugin.nn.experts import stack_weights
 from hf_quant_plugin.nn.state import QuantState
 from hf_quant_plugin.tensor.codebooks import CODEBOOKS
 
 # The layers take these in turn. A block's are q, k, v, o, gate, up and down.
 LAYOUTS = {
     **{name: [name] for name in FORMS},
+    "trellis": ["trellis"],
     "Q4_K_M": ["q4_k", "q4_k", "q6_k", "q4_k", "q4_k", "q4_k", "q6_k"],
-    "mixed": ["fp8", "nf4_nested", "uniform", "q2_k", "nvfp4", "affine", "mxfp8", "iq4_xs", "q3_k"],
+    "mixed": ["fp8", "nf4_nested", "uniform", "q2_k", "nvfp4", "affine", "mxfp8", "iq4_xs", "q3_k", "trellis"],
 }
 
 
@@ -43,7 +46,13 @@ def mixture(tiny):
 
 
 def _give_random_weight(layer, codebook):
-    weight = codebook_weight(codebook, layer.quant.out_features, layer.quant.in_features, supers=6)
+    shape = (layer.quant.out_features, layer.quant.in_features)
+    if codebook != "trellis":
+        weight = codebook_weight(codebook, *shape, supers=6)
+    elif layout := getattr(layer, "layout", None):
+        weight = stack_weights([trellis_weight(layout.rows, layout.in_features) for _ in range(layout.experts)])
+    else:
+        weight = trellis_weight(*shape)
     layer.quant = QuantState.of(weight, layer.quant.dtype)
     layer.quant.loading = False
     layer.hold(weight.tensors())

@@ -114,7 +114,7 @@ def test_a_code_that_stands_for_nan_is_refused(tmp_path, key):
         load(tmp_path)
 
 
-@each_made
+@pytest.mark.parametrize("codebook", [*LEVEL_CODEBOOKS, "trellis"])
 def test_lora_trains_as_on_the_dense_twin_and_merges_and_reloads(tiny, tmp_path, codebook):
     peft = pytest.importorskip("peft")
 

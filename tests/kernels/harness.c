@@ -31,6 +31,22 @@ static void read_codebook(hq_weight *w) {
     w->scale_shift = next_buffer();
 }
 
+/* Reads the levels and the column scales of a weight with trellis codes. Another weight has neither. */
+static void read_trellis(hq_weight *w) {
+    static hq_trellis trellis;
+    const int8_t *levels = next_buffer();
+    if (!levels) return;
+    hq_fit_trellis(&trellis, w->bits, levels);
+    w->trellis = &trellis, w->column_scale = next_buffer();
+}
+
+/* Searches for the codes of one sequence of values, and writes them. */
+static int write_search(const hq_isa *isa, hq_pool pool, const hq_weight *w, FILE *output) {
+    hq_search_job job = {w->trellis, 1, w->in, .codes = malloc(w->in), .levels = malloc(4 * w->in)};
+    job.values = next_buffer(), job.importance = next_buffer();
+    return !hq_search(isa, pool, &job) && fwrite(job.codes, w->in, 1, output);
+}
+
 int main(int count, char **paths) {
     if (count != 3 || !(input = fopen(paths[1], "rb"))) return 2;
     FILE *output = fopen(paths[2], "wb");
@@ -46,15 +62,16 @@ int main(int count, char **paths) {
         w.codes = (uint8_t *)tiles;
         w.scale = next_buffer(), w.zero_point = next_buffer(), w.input_scale = next_buffer();
         call.x = next_buffer(), call.bias = next_buffer();
-        read_codebook(&w);
+        read_codebook(&w), read_trellis(&w);
         const size_t size = call.rows * w.out * hq_dtype_size(call.dtype);
         const int64_t last_row = w.out - 1;
         float *dense = malloc(4 * w.in);
         call.y = malloc(size);
-        if (hq_repack(pool, w.out, w.in, w.bits, stream, tiles, 1) || hq_linear(isa, pool, &w, &call) ||
+        if (hq_repack(pool, w.out, w.in, w.bits, w.trellis != NULL, stream, tiles, 1) || hq_linear(isa, pool, &w, &call) ||
             hq_rows(isa, pool, &w, &last_row, 1, dense))
             return 1;
         fwrite(call.y, size, 1, output);
         fwrite(dense, 4, w.in, output);
+        if (w.trellis && !write_search(isa, pool, &w, output)) return 1;
     }
 }

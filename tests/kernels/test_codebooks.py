@@ -21,7 +21,7 @@ each_codebook = pytest.mark.parametrize("name", FORMS)
 
 
 def test_the_c_kernel_and_these_tests_know_every_codebook():
-    assert {"uniform", *FORMS} == set(CODEBOOKS) == set(cpu.CODEBOOKS)
+    assert {"uniform", "trellis", *FORMS} == set(CODEBOOKS) == set(cpu.CODEBOOKS)
 
 
 @each_isa

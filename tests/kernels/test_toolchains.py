@@ -13,10 +13,13 @@ from hypothesis import given, settings
 from support.codebook_weights import FORMS, assert_codebook_product, codebook_problems, codebook_weight
 from support.models import run_python
 from support.oracle import assert_product, problems
+from support.trellis_weights import assert_trellis_product, trellis_problems
 
 from hf_quant_plugin.kernels import cpu
 from hf_quant_plugin.kernels.cpu.codebooks import describe_codebooks
+from hf_quant_plugin.kernels.cpu.search import search_trellis
 from hf_quant_plugin.kernels.cpu.tiles import to_tiles
+from hf_quant_plugin.tensor.codebooks.trellis import LEVELS
 
 pytestmark = pytest.mark.toolchain
 
@@ -47,19 +50,27 @@ def build(compiler, sources, output, link=()):
 def cases():
     """Random problems, and a decoding step for each codebook at the sizes that files have."""
     found = []
-    for strategy in (problems(), codebook_problems()):
+    for strategy in (problems(), codebook_problems(), trellis_problems()):
         settings(max_examples=200)(given(strategy)(lambda problem: found.append(problem)))()
     return found + [(torch.randn(1, 512), codebook_weight(name, 9, 512, supers=2), None, True) for name in FORMS]
 
 
+def search_problem(weight):
+    """Returns some values, and their importance."""
+    return weight.input_scale * 25, weight.extra["column_scale"]
+
+
 def codebook_buffers(weight, tiled):
-    """Returns what `read_codebook` in harness.c reads."""
+    """Returns what harness.c reads of a codebook."""
     if weight.codebook == "uniform":
-        return [None]
+        return [None, None]
+    if weight.codebook == "trellis":
+        levels = torch.tensor(LEVELS[weight.bits], dtype=torch.int8)
+        return [None, levels, tiled.extra["column_scale"], *search_problem(weight)]
     *traits, levels, scale_levels = dict(describe_codebooks())[weight.codebook]
     supers = weight.extra["super_scale"].shape[1] if "super_scale" in weight.extra else 1
     extra = map(tiled.extra.get, ("group_offset", "super_scale", "super_offset", "scale_shift"))
-    return [torch.tensor([*traits, supers]), levels, scale_levels, *extra]
+    return [torch.tensor([*traits, supers]), levels, scale_levels, *extra, None]
 
 
 def check_harness(command, isa, cases, folder):
@@ -76,10 +87,15 @@ def check_harness(command, isa, cases, folder):
     with open(folder / "out", "rb") as file:
         for x, weight, bias, int8 in cases:
             y = torch.frombuffer(bytearray(file.read(len(x) * weight.out_features * x.element_size())), dtype=x.dtype)
-            check = assert_product if weight.codebook == "uniform" else assert_codebook_product
-            check(y.view(len(x), -1), x, weight, bias, int8)
+            checks = {"uniform": assert_product, "trellis": assert_trellis_product}
+            checks.get(weight.codebook, assert_codebook_product)(y.view(len(x), -1), x, weight, bias, int8)
             last_row = torch.frombuffer(bytearray(file.read(4 * weight.in_features)), dtype=torch.float32)
-            assert torch.equal(last_row, weight.dequantize()[-1])
+            if weight.codebook == "trellis":
+                torch.testing.assert_close(last_row, weight.dequantize()[-1])
+                codes, _ = search_trellis(*search_problem(weight), weight.bits)
+                assert list(file.read(weight.in_features)) == codes.tolist()
+            else:
+                assert torch.equal(last_row, weight.dequantize()[-1])
 
 
 @pytest.mark.parametrize(
@@ -133,5 +149,5 @@ def test_the_extension_is_clean_under_sanitizers(tmp_path):
         "import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); "
         "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
     )
-    tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py")]
+    tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py", "test_trellis.py")]
     assert str(copy) in run_python("-c", script, *tests, env=environment, cwd=tmp_path)

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 
+import torch
 from transformers import PreTrainedModel
 
+from ...config import QuantConfig
 from ...data.samples import Inputs
 from ...nn.layer import QuantLayer
 from ..block_context import BlockContext
 from ..distillation import distil, record_targets
 from ..gptq import gptq_block
+from ..impact import measure_impacts
+from ..layers import LayerPlan
 from ..placement import on_device
 from ..replay import Stream
 from ..tables import restoring_tables
@@ -20,15 +24,22 @@ from .gptq import GptqDriver
 class TunedDriver(GptqDriver):
     min_samples = 2  # one to learn from, and one to hold out
 
+    def __init__(self, model: PreTrainedModel, config: QuantConfig, plan: LayerPlan) -> None:
+        super().__init__(model, config, plan)
+        self.layer_names = list(plan.schemes)
+
     def prepare(self, workspace: Workspace, stand_in: Callable[[], PreTrainedModel], batches: list[Inputs]) -> None:
         teacher = stand_in()
         for layer in teacher.modules():
             if isinstance(layer, QuantLayer):
                 layer.quant.int8_activations = False
         self.targets = record_targets(teacher, batches, workspace.store, workspace.device)
+        torch.manual_seed(self.config.seed)
+        impacts = measure_impacts(teacher, self.layer_names, batches, workspace.device)
+        self.impacts = {self.model.get_submodule(name): impact for name, impact in impacts.items()}
 
     def pack_block(self, context: BlockContext) -> Stream:
-        dense, roundings = gptq_block(context, keep_roundings=True)
+        dense, roundings = gptq_block(context, keep_roundings=True, impacts=self.impacts)
         context.memo.results.clear()  # tuning changes the weights that gave these results
         tune_block(context, roundings, dense, self.config.tuning_steps, self.config.seed)
         return dense

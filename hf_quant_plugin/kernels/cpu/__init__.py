@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ...tensor.scheme import UNIFORM
+from ...tensor.codebooks import trellis
+from ...tensor.scheme import TRELLIS, UNIFORM
 from .codebooks import describe_codebooks
 
 _CODEBOOK_ARGUMENTS = dict(describe_codebooks())
-CODEBOOKS = (UNIFORM, *_CODEBOOK_ARGUMENTS)
+CODEBOOKS = (UNIFORM, TRELLIS, *_CODEBOOK_ARGUMENTS)
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as `hq_dtype` in csrc/kernel.h
 
 
@@ -25,6 +26,8 @@ def _load_extension() -> Any:
     extension.use_dtypes(tuple(DTYPE_CODES))
     for name, arguments in _CODEBOOK_ARGUMENTS.items():
         extension.add_codebook(name, *arguments)
+    for bits, levels in trellis.LEVELS.items():
+        extension.add_trellis(bits, torch.tensor(levels, dtype=torch.int8, device="cpu"))
     return extension
 
 

@@ -6,7 +6,8 @@ from torch.nn.functional import pad
 
 from ...tensor.codebooks import require_codebook
 from ...tensor.packing import packed_words
-from ...tensor.weight import QuantWeight
+from ...tensor.scheme import TRELLIS
+from ...tensor.weight import INPUT_TENSORS, QuantWeight
 from .. import cpu
 from ..huge_pages import empty_words
 from ..resident import Layout, ResidentWeight, as_bytes, from_stream, to_stream
@@ -24,14 +25,19 @@ def _untile_groups(values: Tensor, out_features: int) -> Tensor:
     return values.transpose(1, 2).reshape(-1, values.shape[1])[:out_features].contiguous()
 
 
+def _repack(w: ResidentWeight, stream: Tensor, tiles: Tensor, to_tiles: bool) -> None:
+    form = (w.out_features, w.in_features, w.bits, w.codebook == TRELLIS)
+    cpu._C.repack(torch.get_num_threads(), stream, tiles, *form, to_tiles)
+
+
 def to_tiles(weight: QuantWeight) -> ResidentWeight:
     require_codebook(weight.codebook, cpu.CODEBOOKS, "The CPU kernel")
     w = to_stream(weight)
     tiles = empty_words((-(-w.out_features // 8), -(-w.in_features // 32), w.bits, 8))
-    cpu._C.repack(torch.get_num_threads(), w.qweight.contiguous(), tiles, w.out_features, w.in_features, w.bits, True)
+    _repack(w, w.qweight.contiguous(), tiles, to_tiles=True)
     tensors = {name: _tile_groups(tensor) for name, tensor in weight.row_tensors().items() if name != "qweight"}
-    if w.input_scale is not None:  # a copy lets go of the checkpoint's mapping, and is aligned
-        tensors["input_scale"] = w.input_scale.clone()
+    # A copy lets go of the checkpoint's mapping, and is aligned.
+    tensors |= {name: tensor.clone() for name, tensor in w.tensors().items() if name in INPUT_TENSORS}
     return w.with_tensors({"qweight": tiles, **tensors})._replace(layout=Layout.TILES)
 
 
@@ -42,7 +48,7 @@ def from_tiles(w: ResidentWeight) -> QuantWeight:
         return from_tiles(on_cpu).to(w.qweight.device)
     stream = w.qweight.new_empty((w.out_features, packed_words(w.in_features, w.bits)))
     if not stream.is_meta:
-        cpu._C.repack(torch.get_num_threads(), stream, w.qweight, w.out_features, w.in_features, w.bits, False)
-    by_group = {name: tensor for name, tensor in w.typed_tensors().items() if name not in ("qweight", "input_scale")}
+        _repack(w, stream, w.qweight, to_tiles=False)
+    by_group = {name: tensor for name, tensor in w.typed_tensors().items() if name not in ("qweight", *INPUT_TENSORS)}
     tensors = {name: _untile_groups(tensor, w.out_features) for name, tensor in by_group.items()}
     return from_stream(w.with_tensors({"qweight": stream, **tensors})._replace(layout=Layout.STREAM))

@@ -2,7 +2,7 @@
 
 import atexit
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
 
@@ -14,16 +14,17 @@ from ...tensor.codebooks import CODEBOOKS, require_codebook
 from ...tensor.codebooks.interface import TensorSpec
 from ...tensor.groups import row_slabs
 from ...tensor.packing import packed_words
-from ...tensor.scheme import UNIFORM
+from ...tensor.scheme import TRELLIS, UNIFORM
 from .. import reference
 from ..interface import Backend
 from ..resident import ResidentWeight
 from ..stacks import with_input_scales
 from . import variants
-from .codebooks import FORMULAS, codebook_tensors
+from .codebooks import FORMULAS, codebook_tensors, trellis_tensors
+from .trellis import rotated_product, undo_rotation
 from .variants import ExtraForm, Form, Kernel, Layer, Variant, ceil_div
 
-_CODEBOOKS = (UNIFORM, *FORMULAS)
+_CODEBOOKS = (UNIFORM, TRELLIS, *FORMULAS)
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FLOATS: dict[float, torch.dtype] = {2: torch.float16, 4: torch.float32}  # by size: layers hold them as bytes
 # The most dense values that exist at once. Smaller slabs would make torch's products less efficient.
@@ -135,6 +136,7 @@ def _form(facts: _Facts, device: int) -> Form:
         dtype_of("bias", bias, out, {bias_dtype.itemsize: bias_dtype})
     zero_dtype = dtype_of("zero_point", zero_point, groups, {1: torch.uint8, **_FLOATS}) if zero_point else None
     specs = {"scale": CODEBOOKS[codebook].scale, **CODEBOOKS[codebook].extra_tensors}
+    specs = {name: spec for name, spec in specs.items() if spec.covers != "input"}
 
     def form_of(name: str, tensor: _TensorFacts, spec: TensorSpec) -> ExtraForm:
         columns = groups // out if spec.covers == "group" else 1
@@ -162,12 +164,13 @@ def _describe_layer(w: ResidentWeight, bias: Tensor | None, dtype: torch.dtype) 
         bias = bias.to(dtype)
     facts: list[_TensorFacts | None] = []
     values: list[Tensor] = []
-    for tensor in (w.qweight, w.scale, w.zero_point, w.input_scale, bias):
+    for tensor in (w.qweight, w.scale, w.zero_point, None if w.codebook == TRELLIS else w.input_scale, bias):
         facts.append(None if tensor is None else (tensor.nbytes, tensor.dtype, tensor.get_device()))
         values.append(values[0] if tensor is None else _aligned(tensor))
     sizes = (w.codebook, w.out_features, w.in_features, w.bits, w.group_size)
     if w.codebook not in FORMULAS:
-        return (*sizes, tuple(facts), ()), Layer._make((*values, w.out_features, float(w.gain), ()))
+        tables = trellis_tensors(w.bits, w.qweight.device) if w.codebook == TRELLIS else ()
+        return (*sizes, tuple(facts), ()), Layer._make((*values, w.out_features, float(w.gain), tables))
     extra_facts = tuple((name, (t.nbytes, t.dtype, t.get_device())) for name, t in w.extra.items())
     extra = codebook_tensors(w.codebook, {name: _aligned(t) for name, t in w.extra.items()}, w.qweight.device)
     return (*sizes, tuple(facts), extra_facts), Layer._make((*values, w.out_features, float(w.gain), extra))
@@ -198,6 +201,8 @@ def products(
     """Returns `x @ w.T + bias` for each weight, or with an activation only `activation(first) * second`."""
     device, dtype, facts, layers = x.get_device(), x.dtype, [], []
     for w, bias in zip(weights, biases, strict=True):
+        if w.codebook == TRELLIS:
+            return _products_in_turn(x, weights, biases, activation)
         known, layer = _describe_layer(w, bias, dtype)
         facts.append(known)
         layers.append(layer)
@@ -210,24 +215,65 @@ def products(
         kernel(_aligned(x), layers, ys, rows)
         return ys
     linear = _dense_linear if rows and not variant else reference.linear
-    ys = [linear(x, w, bias) for w, bias in zip(weights, biases, strict=True)]
+    return _activate([linear(x, w, bias) for w, bias in zip(weights, biases, strict=True)], activation)
+
+
+def _activate(ys: list[Tensor], activation: str | None) -> list[Tensor]:
     return [reference.ACTIVATIONS[activation](ys[0]).mul_(ys[1])] if activation else ys
 
 
-def _fill(dense: Tensor, w: ResidentWeight, start: int = 0, index: Tensor | None = None) -> Tensor:
-    """Fills `dense` with the rows of `w` from `start` on, or with those that `index` names."""
+def _products_in_turn(
+    x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], activation: str | None
+) -> list[Tensor]:
+    """Each weight with trellis codes rotates the input in its own way, so it shares no launch."""
+    ys = [
+        _trellis_linear(x, w, bias) if w.codebook == TRELLIS else products(x, (w,), (bias,))[0]
+        for w, bias in zip(weights, biases, strict=True)
+    ]
+    return _activate(ys, activation)
+
+
+def _trellis_linear(x: Tensor, w: ResidentWeight, bias: Tensor | None) -> Tensor:
+    facts, layer = _describe_layer(w, None, x.dtype)
+    variant, rows, (shape,) = _plan(x.get_device(), x.dtype, x.shape, None, facts)
+    with cuda.device(x.get_device()):
+        if not variant or not (kernel := _kernel(variant, x)):
+            return (_dense_linear if rows and not variant else reference.linear)(x, w, bias)
+
+        def product(rotated: Tensor) -> Tensor:
+            kernel(_aligned(rotated), [layer], [y := x.new_empty(shape)], rows)
+            return y
+
+        y = rotated_product(product, x, w)
+    return y if bias is None else y.add_(bias)
+
+
+def _launch_dense(dense: Tensor, w: ResidentWeight, start: int, index: Tensor | None) -> bool:
+    """Has the kernel fill `dense`. Returns whether it could."""
     facts, layer = _describe_layer(w, None, dense.dtype)
     form = _form(facts, dense.get_device())
     with cuda.device(dense.get_device()):
         variant = variants.dense(dense.dtype, form, indexed=index is not None)
         if len(dense) and _has_kernel_for(dense.dtype) and (kernel := _kernel(variant, dense)):
             kernel(layer, dense, start, index)
-            return dense
+            return True
+    return False
+
+
+def _fill(dense: Tensor, w: ResidentWeight, start: int = 0, index: Tensor | None = None) -> Tensor:
+    """Fills `dense` with the rows of `w` from `start` on, or with those that `index` names."""
+    if w.codebook != TRELLIS and _launch_dense(dense, w, start, index):
+        return dense
     if index is None:
         index = torch.arange(start, start + len(dense), device=dense.device)
     for slab in row_slabs(len(dense), w.in_features, reference.SLAB_ELEMENTS):
-        dense[slab] = reference.rows(w, index[slab])
+        dense[slab] = _trellis_rows(w, index[slab]) if w.codebook == TRELLIS else reference.rows(w, index[slab])
     return dense
+
+
+def _trellis_rows(w: ResidentWeight, index: Tensor) -> Tensor:
+    values = index.new_empty((len(index), w.in_features), dtype=torch.float32)
+    return undo_rotation(values, w) if _launch_dense(values, w, 0, _aligned(index)) else reference.rows(w, index)
 
 
 def _slabs(w: ResidentWeight, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -270,20 +316,40 @@ def dequantize(w: ResidentWeight, dtype: torch.dtype) -> Tensor:
     return _fill(w.qweight.new_empty((w.out_features, w.in_features), dtype=dtype), w)
 
 
-def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int) -> Tensor:
-    """As `reference.expert_linear`."""
+def _expert_product(
+    x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int
+) -> Callable[[Tensor], Tensor] | None:
+    """Returns the kernel's product for inputs like `x`, or None if there is no kernel."""
     facts, layer = _describe_layer(w, None, x.dtype)
     form, experts = _form(facts, x.get_device()), w.out_features // height
+    if not len(x) or not _has_kernel_for(x.dtype):
+        return None
     with cuda.device(x.get_device()):
-        if (
-            len(x)
-            and _has_kernel_for(x.dtype)
-            and (kernel := _kernel(variants.for_experts(x.dtype, form, len(x), experts), x))
-        ):
-            y = x.new_empty((len(x), height))
+        kernel = _kernel(variants.for_experts(x.dtype, form, len(x), experts), x)
+
+    def product(x: Tensor) -> Tensor:
+        assert kernel
+        y = x.new_empty((len(x), height))
+        with cuda.device(x.get_device()):
             kernel(_aligned(x), [layer._replace(height=height)], [y], len(x), _aligned(expert_index.long()), experts)
-            return y
-    return reference.expert_linear(x, w, expert_index, height)
+        return y
+
+    return product if kernel else None
+
+
+def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: int) -> Tensor:
+    """As `reference.expert_linear`."""
+    product = _expert_product(x, w, expert_index, height)
+    return product(x) if product else reference.expert_linear(x, w, expert_index, height)
+
+
+def _stack_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
+    if w.codebook != TRELLIS:
+        return with_input_scales(expert_linear, x, w, index, height)
+    index = index.to(x.device)
+    if product := _expert_product(x, w, index, height):
+        return rotated_product(product, x, w, index)
+    return reference.BACKEND.expert_linear(x, w, index, height, int8)
 
 
 BACKEND = Backend(
@@ -294,7 +360,7 @@ BACKEND = Backend(
     linear=lambda x, w, bias, int8: products(x, (w,), (bias,))[0],
     input_grad=input_grad,
     rows=rows,
-    expert_linear=lambda x, w, index, height, int8: with_input_scales(expert_linear, x, w, index, height),
+    expert_linear=_stack_linear,
     products=products,
     dequantize=dequantize,
 )

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from ...tensor.codebooks.scaled import ScaleCode
+from ...tensor.codebooks.trellis import look_up, read_indices
 from ...tensor.packing import pack
-from ...tensor.scheme import UNIFORM
+from ...tensor.scheme import TRELLIS, UNIFORM
 from ...tensor.weight import QuantWeight
 from ..reference import ACTIVATIONS
-from .codebooks import FORMULAS, codebook_tensors
+from .codebooks import FORMULAS, codebook_tensors, trellis_tensors
 from .dense import Dense
 from .dot import Dot
 from .gemv import Gemv
@@ -109,9 +110,22 @@ class _Probe:
         qweight, scale = pack(codes, form.bits), tensor(form.scale, groups)
         return QuantWeight(qweight, scale, None, None, *sizes, codebook=form.codebook, extra=extra)
 
+    def trellis_layer(self, form: Form, height: int, experts: int) -> tuple[Layer, Tensor]:
+        """Returns a layer with no bias, and its levels times its scales."""
+        size, rows = form.in_features, experts * height
+        qweight = pack(self.integers(0, 1 << form.bits, rows, size).to(torch.uint8), form.bits)
+        scale = (self.signs(rows, 1) * 2 ** self.integers(0, 2, rows, 1) / 128).to(form.scale)
+        indices = [read_indices(each, torch.arange(height), form.bits, size) for each in qweight.split(height)]
+        codes, tables = qweight.to(self.device), trellis_tensors(form.bits, self.device)
+        layer = Layer(codes, scale.to(self.device), codes, codes, codes, height, _GAIN, tables)
+        return layer, look_up(torch.cat(indices), form.bits) * scale.float()
+
     def layer(self, form: Form, height: int, experts: int = 1) -> tuple[Layer, Tensor, Tensor]:
         """Returns a layer, with its weight and bias in float64."""
         size = form.in_features
+        if form.codebook == TRELLIS:
+            layer, values = self.trellis_layer(form, height, experts)
+            return layer, _GAIN * values.double(), torch.zeros(height)
         make = self.uniform_weight if form.codebook == UNIFORM else self.codebook_weight
         weight = make(form, experts * height)
         if form.has_input_scale:

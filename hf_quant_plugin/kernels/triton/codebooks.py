@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...tensor.codebooks import CODEBOOKS, levels
-from ...tensor.codebooks.scaled import SCALE_LEVELS, Formula, ScaleCode, ScaledCodebook
+from ...tensor.codebooks import CODEBOOKS, levels, trellis
+from ...tensor.codebooks.scaled import SCALE_LEVELS, Formula, ScaleCode, ScaledCodebook, level_table
 
 FORMULAS = {name: codebook.formula for name, codebook in CODEBOOKS.items() if isinstance(codebook, ScaledCodebook)}
 
@@ -29,7 +29,7 @@ class CodebookTensors(NamedTuple):
 class Decoding:
     """A codebook's formula, as constants that a kernel can branch on when it is compiled."""
 
-    levels: str = "uniform"  # or "integer", "table", "e2m1" or "e4m3"
+    levels: str = "uniform"  # or "integer", "table", "e2m1", "e4m3" or "trellis"
     zero: int = 0
     scale: str = "plain"  # or "nibbles", "table" or "e4m3"
     has_offset: bool = False
@@ -38,7 +38,7 @@ class Decoding:
 
     @property
     def has_table(self) -> bool:
-        return self.levels in ("table", "e2m1", "e4m3")
+        return self.levels in ("table", "e2m1", "e4m3", "trellis")
 
 
 def decoding_of(formula: Formula, supers: int) -> Decoding:
@@ -63,3 +63,7 @@ def _tables(codebook: str, device: torch.device) -> tuple[Tensor, ...]:
 def codebook_tensors(codebook: str, extra: Mapping[str, Tensor], device: torch.device) -> CodebookTensors:
     table, scale_table = _tables(codebook, device)
     return CodebookTensors(table, scale_table, *(extra.get(name, table) for name in CodebookTensors._fields[2:]))
+
+
+def trellis_tensors(bits: int, device: torch.device) -> CodebookTensors:
+    return CodebookTensors._make([level_table(trellis.LEVELS[bits], device)] * len(CodebookTensors._fields))

@@ -12,7 +12,7 @@ import triton.language as tl
 
 
 @triton.jit
-def load_windows(layer, first, outputs, live, step, READING: tl.constexpr):
+def _load_codes(layer, first, outputs, live, step, READING: tl.constexpr):
     """Returns uint32 `[outputs, windows]`, each with a window's codes in its low bits."""
     WIDTH: tl.constexpr = READING.bits * READING.window
     WORDS: tl.constexpr = (READING.inputs * READING.bits + 31) // 32
@@ -35,6 +35,29 @@ def load_windows(layer, first, outputs, live, step, READING: tl.constexpr):
         low = tl.load(words, live[:, None] & (word < WORDS), other=0).to(tl.uint64)
         high = tl.load(words + 1, live[:, None] & (word + 1 < WORDS), other=0).to(tl.uint64)
         windows = ((high << 32 | low) >> (window * WIDTH & 31).to(tl.uint64)[None, :]).to(tl.uint32)
+    return windows
+
+
+@triton.jit
+def _load_earlier(layer, first, outputs, live, step, LAG: tl.constexpr, READING: tl.constexpr):
+    """Returns the windows that lie `LAG` rows back, or zeros before the first row of a matrix."""
+    return _load_codes(layer, first - LAG, outputs, live & ((first + outputs) % layer.height >= LAG), step, READING)
+
+
+@triton.jit
+def load_windows(layer, first, outputs, live, step, READING: tl.constexpr):
+    """Returns the codes of each window.
+
+    Trellis codes come as uint64. The two low bits of each index stand where its path bit stood, one in each half.
+    """
+    windows = _load_codes(layer, first, outputs, live, step, READING)
+    if READING.decoding.levels == "trellis":
+        PATH: tl.constexpr = ((1 << READING.bits * READING.window) - 1) // ((1 << READING.bits) - 1)
+        high = _load_earlier(layer, first, outputs, live, step, 1, READING)
+        high ^= _load_earlier(layer, first, outputs, live, step, 6, READING)
+        low = _load_earlier(layer, first, outputs, live, step, 2, READING)
+        low ^= _load_earlier(layer, first, outputs, live, step, 4, READING)
+        windows = low.to(tl.uint64) << 32 | (windows ^ (high & PATH)).to(tl.uint64)
     return windows
 
 
@@ -133,7 +156,9 @@ def tiny_code(windows, INDEX: tl.constexpr, BITS: tl.constexpr, POWER: tl.conste
 @triton.jit
 def look_up(layer, windows, INDEX: tl.constexpr, READING: tl.constexpr):
     """Returns the level of code `INDEX` of each window, for a codebook that has a table."""
-    codes = (windows >> (INDEX * READING.bits)) & ((1 << READING.bits) - 1)
+    codes = (windows.to(tl.uint32) >> (INDEX * READING.bits)) & ((1 << READING.bits) - 1)
+    if READING.decoding.levels == "trellis":
+        codes = codes << 1 | (((windows >> 32).to(tl.uint32) >> (INDEX * READING.bits)) & 1)
     if READING.decoding.levels == "e4m3":
         values = _e4m3(codes)
     elif READING.decoding.levels == "e2m1":

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...tensor.scheme import UNIFORM
+from ...tensor.scheme import TRELLIS, UNIFORM
 from .codebooks import FORMULAS, CodebookTensors, Decoding, decoding_of
 
 MAX_GEMV_ROWS = 4
@@ -179,6 +179,8 @@ class Reading:
 def _decoding(form: Form) -> Decoding:
     if form.codebook == UNIFORM:
         return Decoding()
+    if form.codebook == TRELLIS:
+        return Decoding("trellis")
     supers = next((each.columns for each in form.extra if each.name == "super_scale"), 0)
     return decoding_of(FORMULAS[form.codebook], supers)
 

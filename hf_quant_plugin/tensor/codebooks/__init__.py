@@ -12,6 +12,7 @@ _FILES = [
     "bitsandbytes",
     "floats",
     "ggml",
+    "trellis",
 ]
 CODEBOOKS: dict[str, Codebook] = {
     name: codebook for file in _FILES for name, codebook in import_module(f"{__name__}.{file}").CODEBOOKS.items()

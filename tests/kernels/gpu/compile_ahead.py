@@ -47,6 +47,8 @@ def chosen(everything):
         return
     for name in ("affine", "nf4_nested", "fp8", "mxfp4", "nvfp4", "q2_k", "q4_k", "q6_k"):
         yield from each_kernel(codebook_form(name))
+    for bits in (2, 3, 4):
+        yield from each_kernel(form(bits, 4096, zero_point=None, has_input_scale=False, codebook="trellis"))
     for bits in (1, 2, 3, 5, 6, 7, 8):
         yield from each_kernel(form(bits), HALF if bits % 2 else BFLOAT, rows=(16, 64))
     yield from each_kernel(form(in_=14336), rows=(32,))

@@ -44,10 +44,11 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 
 #include "routines.h"
 #include "vectors.h"
+#include "viterbi.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_avx2 = {"avx2", prepare, multiply, dense_row, VECTOR_ROUTINES};
+const hq_isa hq_avx2 = {"avx2", prepare, multiply, dense_row, search, VECTOR_ROUTINES};
 #endif

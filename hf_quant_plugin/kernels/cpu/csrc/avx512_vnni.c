@@ -16,6 +16,7 @@
 #define PREFETCH_HINT _MM_HINT_T1
 #define PREFETCH_BYTES 4096
 
+#define HAS_MASK_REGISTERS
 #include "x86.h"
 
 /* One instruction sums unsigned codes of any width in 32 bits, and the seed centres them. */
@@ -39,10 +40,11 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 #define WIDE_PANELS
 #include "routines.h"
 #include "vectors.h"
+#include "viterbi.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_avx512_vnni = {"avx512-vnni", prepare, multiply, dense_row, VECTOR_ROUTINES};
+const hq_isa hq_avx512_vnni = {"avx512-vnni", prepare, multiply, dense_row, search, VECTOR_ROUTINES};
 #endif

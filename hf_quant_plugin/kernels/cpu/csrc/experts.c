@@ -15,6 +15,7 @@ static hq_weight one_expert(const hq_weight *stack, int64_t height, int64_t expe
     w.zero_point = advanced(w.zero_point, scales);
     w.float_zero = advanced(w.float_zero, scales * hq_dtype_size(w.zero_dtype));
     w.input_scale = advanced(w.input_scale, expert * 4 * w.in);
+    w.column_scale = advanced(w.column_scale, expert * 4 * w.in);
     if (w.codebook) {
         const int64_t super_bytes = expert * height * w.supers * hq_dtype_size(w.codebook->super_dtype);
         w.offset = advanced(w.offset, scales * (has_floats ? hq_dtype_size(w.offset_dtype) : 1));

@@ -42,6 +42,7 @@ struct hq_isa {
     void (*prepare)(const matmul *job, int64_t row);
     void (*multiply)(const matmul *job, int64_t tile_pair);
     void (*dense_row)(const hq_weight *w, int64_t row, float *dense);
+    void (*search)(const hq_search_job *job, int64_t sequence, uint64_t *decisions); /* which has room for one sequence */
     struct { /* `at` is an index into the hq_floats */
         void (*read)(hq_floats from, int64_t at, int64_t count, float *to);
         void (*write)(const float *from, int64_t count, hq_floats to, int64_t at);

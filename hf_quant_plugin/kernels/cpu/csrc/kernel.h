@@ -5,7 +5,10 @@
  * 4s + j, at position 4r + j. At 8 bits, vector s is step s. Other widths are cut into planes of
  * 4, 2 and 1 bits, lowest bits first, and a plane of w bits holds 8 / w steps in each vector.
  * Scales, zero points and offsets are [tiles][groups][8], and their second level [tiles][supers][8].
- * Padding is zero. */
+ * Padding is zero.
+ *
+ * A block of trellis codes starts with the 1-bit plane of their path bits. From 3 bits on, the next two bits of each
+ * code follow as 2-bit fields: one vector for the even steps, and one for the odd. Any other bit is a 1-bit plane. */
 #ifndef HQ_KERNEL_H
 #define HQ_KERNEL_H
 
@@ -53,7 +56,7 @@ typedef enum { HQ_F32, HQ_F16, HQ_BF16 } hq_dtype;
 typedef enum { HQ_LEVELS_INTEGER, HQ_LEVELS_TABLE, HQ_LEVELS_E4M3 } hq_level_kind;
 typedef enum { HQ_SCALE_FLOAT, HQ_SCALE_INT8, HQ_SCALE_NIBBLES, HQ_SCALE_E4M3, HQ_SCALE_E8M0, HQ_SCALE_TABLE } hq_scale_code;
 
-/* Any codebook but the uniform one. A code stands for level(code) * scale + offset, as in codebooks/scaled.py. */
+/* Any codebook but the uniform one and the trellis. A code stands for level(code) * scale + offset, as in codebooks/scaled.py. */
 typedef struct {
     hq_level_kind level_kind;
     int zero; /* an integer level is code - zero */
@@ -70,6 +73,22 @@ typedef struct {
 /* Fills the last three fields from `levels`. */
 void hq_fit_byte_levels(hq_codebook *codebook);
 
+#define HQ_MOST_TRELLIS_BITS 5
+#define HQ_ROTATION 64 /* the inputs in one Hadamard block */
+#define HQ_CELLS 512   /* half units, from -128 to 128 */
+
+/* The tables of the trellis of one width. A level's subset is the low two bits of its index. */
+typedef struct {
+    int byte_bits;              /* a level is byte - 2^(byte_bits - 1) */
+    uint8_t byte_levels[4][32]; /* 16 levels in each, twice */
+    /* For the values of each cell, the nearest level in each subset. The four levels come twice. */
+    float nearest_level[HQ_CELLS][8];
+    uint8_t nearest_index[HQ_CELLS][4];
+} hq_trellis;
+
+/* Takes 2^(bits + 1) levels. */
+void hq_fit_trellis(hq_trellis *trellis, int bits, const int8_t *levels);
+
 typedef struct {
     int64_t out, in, group_size, groups;
     int bits;
@@ -81,8 +100,11 @@ typedef struct {
     hq_dtype zero_dtype;       /* of float_zero: HQ_F16 or HQ_F32 */
     const float *input_scale;  /* [in], or NULL */
     float gain;                /* multiplies the whole weight */
+    /* Trellis codes have these two, an input scale and one group. Other weights have NULL. */
+    const hq_trellis *trellis;
+    const float *column_scale; /* [in] */
     /* The rest is for a weight with a codebook. Each tensor is NULL where the codebook has none. */
-    const hq_codebook *codebook; /* NULL when uniform */
+    const hq_codebook *codebook; /* NULL for uniform and trellis codes */
     const void *offset;
     hq_dtype offset_dtype;       /* where scales are floats */
     const void *super_scale, *super_offset;
@@ -122,8 +144,19 @@ const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *
 const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,
                     float *dense);
 /* Converts between a checkpoint's bit stream, [out][ceil(in * bits / 32)] words, and tiles. */
-const char *hq_repack(hq_pool pool, int64_t out, int64_t in, int bits, uint32_t *stream, uint32_t *tiles,
+const char *hq_repack(hq_pool pool, int64_t out, int64_t in, int bits, int is_trellis, uint32_t *stream, uint32_t *tiles,
                       int to_tiles);
+
+/* Finds the trellis codes with the least weighted squared error, for each of several sequences. */
+typedef struct {
+    const hq_trellis *trellis;
+    int64_t sequences, length;
+    const float *values;     /* [sequences][length], in the units of the levels */
+    const float *importance; /* [length] */
+    uint8_t *codes;          /* [sequences][length] */
+    float *levels;           /* what those codes stand for */
+} hq_search_job;
+const char *hq_search(const hq_isa *isa, hq_pool pool, const hq_search_job *job);
 
 HQ_INLINE int64_t hq_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 HQ_INLINE int64_t hq_min(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -3,11 +3,24 @@
 
 typedef struct {
     int64_t out, words, blocks;
-    int bits, to_tiles;
+    int bits, is_trellis, to_tiles;
     uint32_t *stream, *tiles;
 } repack;
 
-HQ_INLINE void block_to_tile(uint32_t stream[9][8], uint32_t *block, int bits) {
+/* Where bit `bit` of a trellis code lies at a step: in which vector of the block, and how far up in each byte. */
+HQ_INLINE int is_in_field(int bits, int bit) { return bits >= 3 && (bit == 1 || bit == 2); }
+HQ_INLINE int trellis_vector(int bits, int bit, int step) { return is_in_field(bits, bit) ? 1 + step % 2 : bit; }
+HQ_INLINE int trellis_shift(int bits, int bit, int step) { return is_in_field(bits, bit) ? step / 2 * 2 + bit - 1 : step; }
+
+HQ_INLINE uint32_t trellis_step_codes(const uint32_t *words, int bits, int step) {
+    uint32_t codes = 0;
+    HQ_UNROLL
+    for (int bit = 0; bit < bits; bit++)
+        codes |= (words[8 * trellis_vector(bits, bit, step)] >> trellis_shift(bits, bit, step) & plane_mask(1)) << bit;
+    return codes;
+}
+
+HQ_INLINE void block_to_tile(uint32_t stream[9][8], uint32_t *block, int bits, int is_trellis) {
     const uint32_t one = (1u << bits) - 1, two = (1u << 2 * bits) - 1;
     uint32_t planes[8][8] = {{0}};
     HQ_UNROLL
@@ -19,8 +32,11 @@ HQ_INLINE void block_to_tile(uint32_t stream[9][8], uint32_t *block, int bits) {
             codes = (codes & two) | (codes >> 2 * bits & two) << 16;
             codes = (codes & one * 0x10001u) | (codes >> bits & one * 0x10001u) << 8;
             HQ_UNROLL
+            for (int bit = 0; bit < bits; bit++)
+                if (is_trellis) planes[trellis_vector(bits, bit, step)][r] |= (codes >> bit & plane_mask(1)) << trellis_shift(bits, bit, step);
+            HQ_UNROLL
             for (int width = 8; width; width /= 2)
-                if (bits & width)
+                if (bits & width && !is_trellis)
                     planes[plane_vector(bits, width, step)][r] |=
                         (codes >> plane_start(bits, width) & plane_mask(width)) << plane_shift(width, step);
         }
@@ -28,12 +44,12 @@ HQ_INLINE void block_to_tile(uint32_t stream[9][8], uint32_t *block, int bits) {
     memcpy(block, planes, 32 * (size_t)bits);
 }
 
-HQ_INLINE void block_to_stream(uint32_t stream[9][8], const uint32_t *block, int bits) {
+HQ_INLINE void block_to_stream(uint32_t stream[9][8], const uint32_t *block, int bits, int is_trellis) {
     HQ_UNROLL
     for (int step = 0; step < 8; step++) {
         const int word = 4 * step * bits / 32, shift = 4 * step * bits % 32;
         for (int r = 0; r < 8; r++) {
-            uint32_t codes = step_codes(block + r, bits, step);
+            uint32_t codes = is_trellis ? trellis_step_codes(block + r, bits, step) : step_codes(block + r, bits, step);
             codes = (codes & 0x00ff00ffu) | (codes >> 8 & 0x00ff00ffu) << bits;
             codes = (codes & 0xffffu) | (codes >> 16) << 2 * bits;
             stream[word][r] |= codes << shift;
@@ -47,9 +63,15 @@ HQ_INLINE void repack_block(const repack *job, uint32_t *at, uint32_t *block, in
     if (job->to_tiles) {
         for (int64_t i = 0; i < words; i++)
             for (int64_t r = 0; r < rows; r++) stream[i][r] = at[r * job->words + i];
-        block_to_tile(stream, block, bits);
+        if (bits <= HQ_MOST_TRELLIS_BITS && job->is_trellis)
+            block_to_tile(stream, block, bits, 1);
+        else
+            block_to_tile(stream, block, bits, 0);
     } else {
-        block_to_stream(stream, block, bits);
+        if (bits <= HQ_MOST_TRELLIS_BITS && job->is_trellis)
+            block_to_stream(stream, block, bits, 1);
+        else
+            block_to_stream(stream, block, bits, 0);
         for (int64_t i = 0; i < words; i++)
             for (int64_t r = 0; r < rows; r++) at[r * job->words + i] = stream[i][r];
     }
@@ -75,8 +97,8 @@ static void repack_tile(const void *context, int64_t tile) {
 #undef CALL
 }
 
-const char *hq_repack(hq_pool pool, int64_t out, int64_t in, int bits, uint32_t *stream, uint32_t *tiles,
+const char *hq_repack(hq_pool pool, int64_t out, int64_t in, int bits, int is_trellis, uint32_t *stream, uint32_t *tiles,
                       int to_tiles) {
-    const repack job = {out, hq_ceil_div(in * bits, 32), hq_ceil_div(in, 32), bits, to_tiles, stream, tiles};
+    const repack job = {out, hq_ceil_div(in * bits, 32), hq_ceil_div(in, 32), bits, is_trellis, to_tiles, stream, tiles};
     return hq_for_each(pool, hq_ceil_div(out, 8), (double)out * (double)in, repack_tile, &job);
 }

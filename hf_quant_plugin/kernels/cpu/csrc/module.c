@@ -15,14 +15,14 @@ static const hq_isa *isas[MAX_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
 enum {
-    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM, EXTRA,
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM, TRELLIS, EXTRA,
     /* The fields of a weight: the tensors that a codebook may add, its other tensors, then the rest. */
-    GROUP_OFFSET, SUPER_SCALE, SUPER_OFFSET, SCALE_SHIFT,
+    GROUP_OFFSET, SUPER_SCALE, SUPER_OFFSET, SCALE_SHIFT, COLUMN_SCALE,
     QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, CODEBOOK, NAME_COUNT
 };
 static const char *const spellings[NAME_COUNT] = {
     "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "input_order", "bias", "int8_activations", "uniform",
-    "extra", "group_offset", "super_scale", "super_offset", "scale_shift",
+    "trellis", "extra", "group_offset", "super_scale", "super_offset", "scale_shift", "column_scale",
     "qweight", "scale", "zero_point", "input_scale", "out_features", "in_features", "bits", "group_size", "gain", "codebook"};
 static PyObject *names[NAME_COUNT];
 
@@ -141,21 +141,22 @@ static PyObject *rows(PyObject *module, PyObject *const *args, Py_ssize_t count)
     return finish(error);
 }
 
-/* (threads, stream, tiles, out, in, bits, to_tiles) */
+/* (threads, stream, tiles, out, in, bits, is_trellis, to_tiles) */
 static PyObject *repack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const char *error;
     hq_pool pool;
     hq_weight w;
-    int64_t to_tiles;
+    int64_t is_trellis, to_tiles;
     void *stream, *tiles;
     (void)module;
-    if (!has_arguments(count, 7) || !read_pool(args[0], &pool) || !read_shape(args + 3, &w) ||
-        !read_int(args[6], "to_tiles", 0, 1, &to_tiles) ||
+    if (!has_arguments(count, 8) || !read_pool(args[0], &pool) || !read_shape(args + 3, &w) ||
+        !read_int(args[6], "is_trellis", 0, w.bits <= HQ_MOST_TRELLIS_BITS, &is_trellis) ||
+        !read_int(args[7], "to_tiles", 0, 1, &to_tiles) ||
         !read_tensor(args[1], "stream", 4 * w.out * hq_ceil_div(w.in * w.bits, 32), 4, &stream) ||
         !read_tensor(args[2], "tiles", tile_bytes(&w), 4, &tiles))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    error = hq_repack(pool, w.out, w.in, w.bits, stream, tiles, (int)to_tiles);
+    error = hq_repack(pool, w.out, w.in, w.bits, (int)is_trellis, stream, tiles, (int)to_tiles);
     Py_END_ALLOW_THREADS
     return finish(error);
 }
@@ -172,6 +173,8 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
 
 #include "module_experts.h"
 
+#include "module_trellis.h"
+
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
 
 static PyMethodDef methods[] = {
@@ -186,6 +189,8 @@ static PyMethodDef methods[] = {
     {"attend", FAST(attend), "Writes attention's heads into y."},
     {"dense", FAST(dense), "Writes x @ weight.T + bias into y, for a dense weight."},
     {"add_codebook", FAST(add_codebook), "Describes a codebook to the kernel."},
+    {"add_trellis", FAST(add_trellis), "Gives the kernel the levels of one width of trellis codes."},
+    {"search", FAST(search), "Writes the best trellis codes for some sequences, and their levels."},
     {"use_dtypes", use_dtypes, METH_O, "Takes torch's fp32, fp16 and bf16."},
     {"use_pool", use_pool, METH_O, "Takes the address of torch_parallel_for."},
     {NULL, NULL, 0, NULL},

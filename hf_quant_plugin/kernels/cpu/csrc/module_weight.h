@@ -4,6 +4,7 @@
 
 /* Filled at import, and only read after that. */
 static hq_codebook codebooks[MAX_CODEBOOKS];
+static hq_trellis trellises[HQ_MOST_TRELLIS_BITS];
 static PyObject *codebook_numbers; /* a dict: name -> place in `codebooks` */
 
 /* (name, level kind, zero, scale code, has_offset, super dtype or -1, levels, scale levels) */
@@ -37,8 +38,13 @@ static PyObject *add_codebook(PyObject *module, PyObject *const *args, Py_ssize_
 
 /* Leaves NULL for the uniform codebook. An unknown one may have tensors that this kernel would pass over. */
 static int read_codebook(PyObject *name, hq_weight *w) {
-    w->codebook = NULL;
+    w->codebook = NULL, w->trellis = NULL;
     if (name == names[UNIFORM] || PyObject_RichCompareBool(name, names[UNIFORM], Py_EQ) == 1) return 1;
+    if (PyObject_RichCompareBool(name, names[TRELLIS], Py_EQ) == 1) {
+        if (!require(w->bits <= HQ_MOST_TRELLIS_BITS && trellises[w->bits - 1].byte_bits, "bits does not fit the codebook")) return 0;
+        w->trellis = trellises + w->bits - 1;
+        return 1;
+    }
     PyObject *number = codebook_numbers ? PyDict_GetItem(codebook_numbers, name) : NULL;
     if (!number) {
         PyErr_Format(PyExc_ValueError, "The CPU kernel does not take the %R codebook", name);
@@ -94,7 +100,7 @@ static int read_zero_points(PyObject *const *field, hq_weight *w) {
     long long bytes;
     const void *data;
     if (!read_bytes_of(field[ZERO_POINT], &bytes)) return 0;
-    const int is_float = bytes != padded_rows(w) * w->groups, is_needed = !w->codebook && field[ZERO_POINT] != Py_None;
+    const int is_float = bytes != padded_rows(w) * w->groups, is_needed = !w->codebook && !w->trellis && field[ZERO_POINT] != Py_None;
     if (!read_group_values(field, ZERO_POINT, is_needed, is_float, w, &data, &w->zero_dtype)) return 0;
     w->zero_point = is_float ? NULL : data, w->float_zero = is_float ? data : NULL;
     return 1;
@@ -127,6 +133,7 @@ static int read_scales(PyObject *const *field, hq_weight *w) {
  * for a single matrix, `height` is 0. */
 static int read_fields(PyObject *const *field, int64_t height, hq_weight *w) {
     void *codes, *input_scale;
+    const void *column_scale;
     if (!read_shape(field + OUT_FEATURES, w) || !read_codebook(field[CODEBOOK], w) ||
         !read_int(field[GROUP_SIZE], "group_size", 1, w->in, &w->group_size) ||
         !require(!height || (height % 8 == 0 && w->out % height == 0), "experts must be whole tiles"))
@@ -135,9 +142,11 @@ static int read_fields(PyObject *const *field, int64_t height, hq_weight *w) {
     const int64_t matrices = height ? w->out / height : 1;
     if (!read_tensor(field[QWEIGHT], "qweight", tile_bytes(w), 4, &codes) || !read_scales(field, w) ||
         !read_zero_points(field, w) ||
-        !read_optional(field[INPUT_SCALE], "input_scale", matrices * 4 * w->in, 4, &input_scale))
+        !read_optional(field[INPUT_SCALE], "input_scale", matrices * 4 * w->in, 4, &input_scale) ||
+        !read_part(field, COLUMN_SCALE, w->trellis != NULL, matrices * w->in, 4, &column_scale) ||
+        !require(!w->trellis || (input_scale && w->groups == 1), "trellis codes have an input scale, and one group"))
         return 0;
-    w->codes = codes, w->input_scale = input_scale;
+    w->codes = codes, w->input_scale = input_scale, w->column_scale = column_scale;
     w->gain = (float)PyFloat_AsDouble(field[GAIN]);
     return !PyErr_Occurred();
 }

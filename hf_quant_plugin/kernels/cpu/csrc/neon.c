@@ -20,6 +20,7 @@ HQ_INLINE floats floats_load(const float *from) { return (floats){vld1q_f32(from
 HQ_INLINE void floats_store(float *to, floats v) { vst1q_f32(to, v.low), vst1q_f32(to + 4, v.high); }
 HQ_INLINE floats floats_all(float value) { return (floats){vdupq_n_f32(value), vdupq_n_f32(value)}; }
 HQ_INLINE floats floats_mul(floats a, floats b) { return (floats){vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high)}; }
+HQ_INLINE floats floats_add(floats a, floats b) { return (floats){vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high)}; }
 HQ_INLINE floats floats_sub(floats a, floats b) { return (floats){vsubq_f32(a.low, b.low), vsubq_f32(a.high, b.high)}; }
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) {
     return (floats){vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high)};
@@ -51,8 +52,39 @@ HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)));
 }
 
+HQ_INLINE floats floats_min(floats a, floats b) { return (floats){vminq_f32(a.low, b.low), vminq_f32(a.high, b.high)}; }
+HQ_INLINE uint64_t floats_less(floats a, floats b) {
+    static const uint16_t places[8] = {1, 2, 4, 8, 16, 32, 64, 128};
+    const uint16x8_t less = vmovn_high_u32(vmovn_u32(vcltq_f32(a.low, b.low)), vcltq_f32(a.high, b.high));
+    return vaddvq_u16(vandq_u16(less, vld1q_u16(places)));
+}
+HQ_INLINE floats floats_take(floats a, const int32_t *index) { /* each half of `a`, and of `index`, is the same */
+    const uint32x4_t four_bytes = vmlaq_n_u32(vdupq_n_u32(0x03020100), vreinterpretq_u32_s32(vld1q_s32(index)), 0x04040404);
+    const float32x4_t half = vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(a.low), vreinterpretq_u8_u32(four_bytes)));
+    return (floats){half, half};
+}
+HQ_INLINE floats floats_zip(floats a, floats b, int half) {
+    const float32x4_t x = half ? a.high : a.low, y = half ? b.high : b.low;
+    return (floats){vzip1q_f32(x, y), vzip2q_f32(x, y)};
+}
+
 HQ_INLINE bytes bytes_load(const uint8_t *from) { return (bytes){vld1q_u8(from), vld1q_u8(from + 16)}; }
 HQ_INLINE bytes bytes_or(bytes a, bytes b) { return (bytes){vorrq_u8(a.low, b.low), vorrq_u8(a.high, b.high)}; }
+HQ_INLINE bytes bytes_xor(bytes a, bytes b) { return (bytes){veorq_u8(a.low, b.low), veorq_u8(a.high, b.high)}; }
+HQ_INLINE bytes bytes_mask(bytes v, int mask) { return (bytes){v.low & (uint8_t)mask, v.high & (uint8_t)mask}; }
+HQ_INLINE bytes bytes_shift(bytes v, int left) {
+    const int8x16_t by = vdupq_n_s8((int8_t)left);
+    return (bytes){vshlq_u8(v.low, by), vshlq_u8(v.high, by)};
+}
+HQ_INLINE bytes bytes_rows_back(bytes v, bytes before, int lag) {
+    if (lag == 1) return (bytes){vextq_u8(before.high, v.low, 12), vextq_u8(v.low, v.high, 12)};
+    if (lag == 2) return (bytes){vextq_u8(before.high, v.low, 8), vextq_u8(v.low, v.high, 8)};
+    return lag == 4 ? (bytes){before.high, v.low} : (bytes){vextq_u8(before.low, before.high, 8), vextq_u8(before.high, v.low, 8)};
+}
+HQ_INLINE bytes bytes_choose(bytes a, bytes b, bytes plane, int bit) {
+    const uint8x16_t mask = vdupq_n_u8((uint8_t)(1 << bit));
+    return (bytes){vbslq_u8(vtstq_u8(plane.low, mask), b.low, a.low), vbslq_u8(vtstq_u8(plane.high, mask), b.high, a.high)};
+}
 HQ_INLINE uint8x16_t half_field(uint8x16_t v, int from, int to, int width) {
     if (from > to) v = v >> (uint8_t)(from - to);
     if (from < to) v = v << (uint8_t)(to - from);
@@ -117,10 +149,11 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 
 #include "routines.h"
 #include "vectors.h"
+#include "viterbi.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_neon = {"neon", prepare, multiply, dense_row, VECTOR_ROUTINES};
+const hq_isa hq_neon = {"neon", prepare, multiply, dense_row, search, VECTOR_ROUTINES};
 #endif

@@ -32,6 +32,7 @@ HQ_INLINE floats floats_load(const float *from) { EACH_ROW(floats, from[r]); }
 HQ_INLINE void floats_store(float *to, floats v) { memcpy(to, v.row, 32); }
 HQ_INLINE floats floats_all(float value) { EACH_ROW(floats, value); }
 HQ_INLINE floats floats_mul(floats a, floats b) { EACH_ROW(floats, a.row[r] * b.row[r]); }
+HQ_INLINE floats floats_add(floats a, floats b) { EACH_ROW(floats, a.row[r] + b.row[r]); }
 HQ_INLINE floats floats_sub(floats a, floats b) { EACH_ROW(floats, a.row[r] - b.row[r]); }
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) { EACH_ROW(floats, a.row[r] * b.row[r] + c.row[r]); }
 HQ_INLINE floats floats_from_u8(const uint8_t *from) { EACH_ROW(floats, from[r]); }
@@ -44,8 +45,24 @@ HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     for (int r = 0; r < 8; r++) to[r] = to_f16(v.row[r]);
 }
 
+HQ_INLINE floats floats_min(floats a, floats b) { EACH_ROW(floats, a.row[r] < b.row[r] ? a.row[r] : b.row[r]); }
+HQ_INLINE uint64_t floats_less(floats a, floats b) {
+    uint32_t bits = 0;
+    for (int r = 0; r < 8; r++) bits |= a.row[r] < b.row[r] ? 1u << r : 0;
+    return bits;
+}
+HQ_INLINE floats floats_take(floats a, const int32_t *index) { EACH_ROW(floats, a.row[index[r]]); }
+HQ_INLINE floats floats_zip(floats a, floats b, int half) { EACH_ROW(floats, (r % 2 ? b : a).row[4 * half + r / 2]); }
+
 HQ_INLINE bytes bytes_load(const uint8_t *from) { EACH_ROW(bytes, ((const uint32_t *)from)[r]); }
 HQ_INLINE bytes bytes_or(bytes a, bytes b) { EACH_ROW(bytes, a.row[r] | b.row[r]); }
+HQ_INLINE bytes bytes_xor(bytes a, bytes b) { EACH_ROW(bytes, a.row[r] ^ b.row[r]); }
+HQ_INLINE bytes bytes_mask(bytes v, int mask) { EACH_ROW(bytes, v.row[r] & (uint32_t)mask * plane_mask(1)); }
+HQ_INLINE bytes bytes_shift(bytes v, int left) { EACH_ROW(bytes, left < 0 ? v.row[r] >> -left : v.row[r] << left); }
+HQ_INLINE bytes bytes_rows_back(bytes v, bytes before, int lag) { EACH_ROW(bytes, (r < lag ? before : v).row[(r + 8 - lag) % 8]); }
+HQ_INLINE bytes bytes_choose(bytes a, bytes b, bytes plane, int bit) {
+    EACH_ROW(bytes, a.row[r] ^ ((a.row[r] ^ b.row[r]) & (plane.row[r] >> bit & plane_mask(1)) * 255));
+}
 HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
     EACH_ROW(bytes, (v.row[r] >> from & plane_mask(width)) << to);
 }
@@ -79,5 +96,6 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 
 #include "routines.h"
 #include "vectors.h"
+#include "viterbi.h"
 
-const hq_isa hq_portable = {"portable", prepare, multiply, dense_row, VECTOR_ROUTINES};
+const hq_isa hq_portable = {"portable", prepare, multiply, dense_row, search, VECTOR_ROUTINES};

@@ -4,9 +4,9 @@
  *            within each byte), bytes_input (one input's eight codes, as floats)
  *   dots     eight integer sums: dots_seed, dots_start, dots_add, dots_finish. The result is the
  *            sum of (code - 2^(bits - 1)) * activation.
- *   floats   eight floats: floats_load, floats_store, floats_all, floats_mul, floats_sub,
- *            floats_fma, floats_from_u8, floats_from_f16, floats_to_f16
- *   prefetch, and what codebooks.h lists */
+ *   floats   eight floats: floats_load, floats_store, floats_all, floats_mul, floats_add,
+ *            floats_sub, floats_fma, floats_from_u8, floats_from_f16, floats_to_f16
+ *   prefetch, and what codebooks.h and trellis.h list */
 
 /* Defined as 1 where `dots` sums every width alike, which saves compiling a routine for each. */
 #ifndef ONE_WAY_TO_SUM
@@ -76,11 +76,17 @@ static void write_tile(const matmul *job, int64_t row, int64_t tile, const float
         write_outputs(job, row, tile, floats_load(sums), count);
 }
 
+#include "rotation.h"
+
+/* With trellis codes, `begin` is the start of a Hadamard block, as each of their segments is one. */
 HQ_INLINE void read_inputs(const matmul *job, int64_t row, int64_t begin, int64_t count, float *values) {
-    const float *input_scale = job->w->input_scale;
+    const float *input_scale = job->w->input_scale, *column_scale = job->w->column_scale;
     read_values(job->call.x, row * job->w->in + begin, job->call.dtype, count, values);
     if (input_scale)
         for (int64_t i = 0; i < count; i++) values[i] *= input_scale[begin + i];
+    if (!column_scale) return;
+    rotate(values, count);
+    for (int64_t i = 0; i < count; i++) values[i] *= column_scale[begin + i];
 }
 
 HQ_INLINE void round_segment(const matmul *job, int64_t row, const segment *s, int64_t count, slot *into) {
@@ -306,9 +312,9 @@ HQ_INLINE void panel_exact(const matmul *job, const panel *p, int64_t row, float
 HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats (*sums)[2], int rows) {
     if (!job->call.int8)
         panel_exact(job, p, row, sums, rows);
-    else if (ONE_WAY_TO_SUM || job->w->bits <= 4)
+    else if (ONE_WAY_TO_SUM || job->sum_bits == 4)
         panel_int8(job, p, row, sums, rows, 4, 0);
-    else if (job->w->bits <= 7)
+    else if (job->sum_bits == 7)
         panel_int8(job, p, row, sums, rows, 7, 0);
     else
         panel_int8(job, p, row, sums, rows, 8, 0);
@@ -325,6 +331,8 @@ HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats
 
 #include "codebooks.h"
 
+#include "trellis.h"
+
 static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
     const int64_t rows = job->call.rows;
     floats sums[SLAB_ROWS][2];
@@ -332,9 +340,13 @@ static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
     memset(sums, 0, (size_t)rows * sizeof sums[0]);
     for (p.first_segment = 0; p.first_segment < job->segment_count; p.first_segment += PANEL_SEGMENTS) {
         p.segments = hq_min(PANEL_SEGMENTS, job->segment_count - p.first_segment);
+        if (job->w->trellis) {
+            fill_trellis_panel(job, tiles, &p);
+        } else {
 #define CALL(bits) fill_panel_as(job, tiles, &p, bits)
-        HQ_FOR_BITS(job->w->bits, CALL)
+            HQ_FOR_BITS(job->w->bits, CALL)
 #undef CALL
+        }
         if (job->w->codebook) {
             multiply_codebook_panel(job, tiles, &p, sums);
             continue;
@@ -366,6 +378,10 @@ static void multiply(const matmul *job, int64_t pair) {
     }
     for (int64_t tile = tiles[0]; tile <= tiles[1]; tile++)
         for (int64_t row = 0; row < job->call.rows; row++) {
+            if (job->w->trellis) {
+                direct_trellis(job, tile, row);
+                continue;
+            }
 #define CALL(bits) direct_as(job, tile, row, bits)
             HQ_FOR_BITS(job->w->bits, CALL)
 #undef CALL
@@ -388,6 +404,10 @@ HQ_INLINE void row_codes_as(const hq_weight *w, int64_t row, float *dense, int b
 
 /* Multiplies in the same order as QuantWeight.dequantize, so that the two agree to the bit. */
 static void dense_row(const hq_weight *w, int64_t row, float *dense) {
+    if (w->trellis) {
+        trellis_row(w, row, dense);
+        return;
+    }
 #define CALL(bits) row_codes_as(w, row, dense, bits)
     HQ_FOR_BITS(w->bits, CALL)
 #undef CALL

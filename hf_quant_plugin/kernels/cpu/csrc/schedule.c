@@ -65,6 +65,7 @@ static void cut_segments(matmul *job, segment *segments) {
     job->slot_bytes = (int64_t)sizeof(slot) + 4 * most_steps;
     job->row_bytes = job->call.int8 ? count * job->slot_bytes : 4 * w->in;
     job->code_bits = w->codebook && w->codebook->level_kind == HQ_LEVELS_TABLE ? w->codebook->byte_bits : w->bits;
+    if (w->trellis) job->code_bits = w->trellis->byte_bits;
     /* Wider codes fit 16-bit sums too, in segments as much shorter. */
     const int is_short = w->codebook && job->code_bits <= 6 && most_steps << job->code_bits <= 256;
     job->sum_bits = job->code_bits <= 4 || is_short ? 4 : job->code_bits <= 7 ? 7 : 8;

@@ -13,6 +13,7 @@ HQ_INLINE floats floats_load(const float *from) { return _mm256_loadu_ps(from); 
 HQ_INLINE void floats_store(float *to, floats v) { _mm256_storeu_ps(to, v); }
 HQ_INLINE floats floats_all(float value) { return _mm256_set1_ps(value); }
 HQ_INLINE floats floats_mul(floats a, floats b) { return _mm256_mul_ps(a, b); }
+HQ_INLINE floats floats_add(floats a, floats b) { return _mm256_add_ps(a, b); }
 HQ_INLINE floats floats_sub(floats a, floats b) { return _mm256_sub_ps(a, b); }
 HQ_INLINE floats floats_fma(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 HQ_INLINE floats floats_from_u8(const uint8_t *from) {
@@ -39,8 +40,34 @@ HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+HQ_INLINE floats floats_min(floats a, floats b) { return _mm256_min_ps(a, b); }
+HQ_INLINE uint64_t floats_less(floats a, floats b) { return (uint32_t)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)); }
+HQ_INLINE floats floats_take(floats a, const int32_t *index) { /* each half of `a` is the same */
+    return _mm256_permutevar_ps(a, _mm256_loadu_si256((const __m256i *)index));
+}
+HQ_INLINE floats floats_zip(floats a, floats b, int half) {
+    const floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return half ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+}
+
 HQ_INLINE bytes bytes_load(const uint8_t *from) { return _mm256_loadu_si256((const __m256i *)from); }
 HQ_INLINE bytes bytes_or(bytes a, bytes b) { return _mm256_or_si256(a, b); }
+HQ_INLINE bytes bytes_xor(bytes a, bytes b) { return _mm256_xor_si256(a, b); }
+HQ_INLINE bytes bytes_mask(bytes v, int mask) { return _mm256_and_si256(v, _mm256_set1_epi8((char)mask)); }
+HQ_INLINE bytes bytes_shift(bytes v, int left) { return left < 0 ? _mm256_srli_epi16(v, -left) : _mm256_slli_epi16(v, left); }
+HQ_INLINE bytes bytes_rows_back(bytes v, bytes before, int lag) {
+    const __m256i four_back = _mm256_permute2x128_si256(before, v, 0x21);
+    if (lag == 1) return _mm256_alignr_epi8(v, four_back, 12);
+    if (lag == 2) return _mm256_alignr_epi8(v, four_back, 8);
+    return lag == 4 ? four_back : _mm256_alignr_epi8(four_back, before, 8);
+}
+HQ_INLINE bytes bytes_choose(bytes a, bytes b, bytes plane, int bit) {
+#ifdef HAS_MASK_REGISTERS
+    return _mm256_mask_blend_epi8(_mm256_test_epi8_mask(plane, _mm256_set1_epi8((char)(1 << bit))), a, b);
+#else
+    return _mm256_blendv_epi8(a, b, _mm256_slli_epi16(plane, 7 - bit));
+#endif
+}
 HQ_INLINE bytes bytes_field(bytes v, int from, int to, int width) {
     if (from > to) v = _mm256_srli_epi16(v, from - to);
     if (from < to) v = _mm256_slli_epi16(v, to - from);
