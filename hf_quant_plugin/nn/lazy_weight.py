@@ -44,7 +44,7 @@ class LazyWeight(Tensor):
 
     def _is_matrix(self, transposed: bool) -> bool:
         """Whether this is all of the weight, as `[in, out]` if `transposed` and as `[out, in]` if not."""
-        rows, columns = self.layer.quant.out_features, self.layer.quant.in_features
+        rows, columns = self.layer.weight_shape[::-1] if self.layer.transposed else self.layer.weight_shape
         size, strides = (rows, columns), (1, rows) if self.layer.transposed else (columns, 1)
         return _geometry(self) == ((size[::-1], strides[::-1], 0) if transposed else (size, strides, 0))
 

@@ -101,7 +101,8 @@ class PackedModule(nn.Module):
         if (order := self.order) is not None:
             dense = in_input_order(dense, gather_shards(order))
         if margins := self.quant.margins:
-            dense = dense[margins.rows_before :, margins.inputs_before : dense.shape[1] - margins.inputs_after]
+            columns = slice(margins.inputs_before, dense.shape[1] - margins.inputs_after)
+            dense = dense[margins.rows_before :, columns].contiguous()
         return dense.T.contiguous() if self.transposed else dense
 
     # Changing the parameters.

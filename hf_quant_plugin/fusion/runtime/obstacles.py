@@ -101,7 +101,8 @@ def has_kernel_for(module: nn.Module, hidden: Tensor, arguments: Iterable[object
     parameters = (each for inner in module.modules() for each in inner._parameters.values() if each is not None)
     if not all(type(each) is nn.Parameter and each.device == hidden.device for each in parameters):
         return False
-    return not hidden.is_cpu or all(each.resident().is_tiled for each in module.modules() if is_packed(each))
+    layers = [each for each in module.modules() if is_packed(each)]
+    return not hidden.is_cpu or all(layer.resident().is_tiled and not layer.quant.margins for layer in layers)
 
 
 def find_unreadable_vector(module: nn.Module) -> str | None:
