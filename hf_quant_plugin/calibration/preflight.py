@@ -7,7 +7,9 @@ from functools import cache
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config import QuantConfig
+from ..data.general_text import general_samples
 from ..data.samples import Inputs, read_samples
+from ..methods import METHODS
 from ..structure.roles import context_length
 from ..structure.stacks import StackLayout
 from ..tensor.scheme import Scheme
@@ -41,7 +43,7 @@ def check_calibration(
         config: Its defaults must be resolved.
         schemes: The scheme of each weight to pack, under all the names of its layer, or the name of its stack.
         stacks: The model's stacks of experts.
-        tokenizer: Loads the tokenizer. It is only called if the data holds text.
+        tokenizer: Loads the tokenizer. It is only called if there is text to tokenize.
     """
     plan = LayerPlan.of(schemes, stacks)
     driver = make_driver(model, config, plan)
@@ -50,13 +52,14 @@ def check_calibration(
         with experts.splitting(model, plan.stacks):
             budget = plan_budget(model, config, plan, config.target_bits)
 
+    tokenizer = cache(tokenizer)
     length = min(config.calibration_length, context_length(model.config))
     data = driver.default_data() if driver and config.calibration is None else config.calibration
     if data is None or (isinstance(data, str) and data == "self"):
         _check_can_write_samples(model)
         samples = None
     else:
-        samples = read_samples(data, model, cache(tokenizer), config.calibration_samples, length, config.seed)
+        samples = read_samples(data, model, tokenizer, config.calibration_samples, length, config.seed)
 
     count = len(samples) if samples else config.calibration_samples
     if driver and count < driver.min_samples:
@@ -64,6 +67,8 @@ def check_calibration(
             f"method={config.method!r} needs at least {driver.min_samples} samples, and there is only {count}. "
             "Pass more data, or lower calibration_length."
         )
+    if samples and METHODS[config.method].compensates_errors:
+        samples += general_samples(samples, model, tokenizer, length)
     return Preflight(plan, driver, budget, samples, length)
 
 

@@ -73,7 +73,8 @@ def round_to_trellis(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Rounds an `[out, in]` matrix without data. Its inputs get the scales that `sinq` would give them."""
     input_scale = with_random_signs(column_sizes(weight))
     scale = row_scales(weight, input_scale)
-    importance, inverse = error_weights(scale), reciprocal(scale.float())
+    # Rows count alike whatever their size. Without data, that loses less than the least squared error does.
+    importance, inverse = torch.ones(len(scale)), reciprocal(scale.float())
     words, column_scales = [], []
     for slab in column_slabs(weight.shape):
         rotated = rotate(weight[:, slab] / input_scale[slab]).mul_(inverse[:, None])
