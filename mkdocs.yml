@@ -13,6 +13,7 @@ nav:
       - methods.md
       - command.md
       - calibration.md
+      - trellis.md
       - data.md
       - fine-tuning.md
       - import-export.md

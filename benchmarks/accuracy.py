@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from measure import SMALL, header, machine, row
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from hf_quant_plugin import QuantConfig, evaluate, report
 
@@ -18,9 +19,10 @@ def as_nf4(model: Any) -> float:
 
     stored = weights = 0
     for layer in model.base_model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            codes, state = quantize_4bit(layer.weight.data, blocksize=64, quant_type="nf4")
-            layer.weight.data = dequantize_4bit(codes, state).view_as(layer.weight)
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            matrix = layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
+            codes, state = quantize_4bit(matrix.contiguous(), blocksize=64, quant_type="nf4")
+            matrix.copy_(dequantize_4bit(codes, state).view_as(matrix))
             stored, weights = stored + codes.nbytes + state.absmax.nbytes, weights + layer.weight.numel()
     return 8 * stored / weights
 

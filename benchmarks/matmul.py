@@ -9,7 +9,7 @@ from measure import best_times, header, machine, row
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.resident import ResidentWeight
 from hf_quant_plugin.tensor.codebooks import CODEBOOKS
-from hf_quant_plugin.tensor.scheme import UNIFORM, Scheme
+from hf_quant_plugin.tensor.scheme import TRELLIS, UNIFORM, Scheme
 from hf_quant_plugin.tensor.weight import blank_weight
 
 BLOCK = [(2048, 2048)] * 4 + [(8192, 2048)] * 2 + [(2048, 8192)]
@@ -22,7 +22,7 @@ def random_weight(out: int, in_: int, scheme: Scheme) -> ResidentWeight:
         low, high = (-(2**31), 2**31) if blank.dtype == torch.int32 else (100, 127)  # no scale is NaN or denormal
         return torch.randint(low, high, blank.shape, dtype=blank.dtype)
 
-    blank = blank_weight(out, in_, scheme.fitted(in_), has_input_scale=scheme.codebook == UNIFORM)
+    blank = blank_weight(out, in_, scheme.fitted(in_), has_input_scale=scheme.codebook in (UNIFORM, TRELLIS))
     return ops.to_resident(blank.with_tensors({name: fill(tensor) for name, tensor in blank.tensors().items()}))
 
 
@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bits", type=int, nargs="*", default=range(1, 9))
     parser.add_argument("--codebooks", nargs="+", choices=CODEBOOKS, default=[])
+    parser.add_argument("--trellis-bits", type=int, nargs="+", default=[])
     parser.add_argument("--rows", type=int, nargs="+", default=[1])
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--blocks", type=int, default=24)
@@ -48,6 +49,7 @@ def main() -> None:
     for name in args.codebooks:
         codebook = CODEBOOKS[name]
         schemes[name] = Scheme(codebook.bits or 4, codebook.usual_group_size or args.group_size, codebook=name)
+    schemes |= {f"trellis, {bits} bits": Scheme(bits, -1, codebook=TRELLIS) for bits in args.trellis_bits}
     models = {name: [random_weight(*shape, each) for shape in BLOCK * args.blocks] for name, each in schemes.items()}
     print(machine(), args.isa)
     header("rows", "codes", "ms", "against 4 bits", "GB/s of weights", "G multiply-adds/s")
