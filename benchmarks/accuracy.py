@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import SMALL, header, machine, row
+from measure import SMALL, header, machine, remember_outputs, row
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -40,6 +40,7 @@ def main() -> None:
 
     load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.float32)
     dense = load()
+    remember_outputs(dense)
     print(machine(), args.model, args.text.name)
     header("method", "bits", "stored bits", "KL", "perplexity", "dense perplexity", "top-1 agreement")
     for bits, method in ((b, m) for b in args.bits for m in args.methods if m != "nf4" or b == 4):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import CACHE, LARGE, header, machine, row, windows_of
+from measure import CACHE, LARGE, header, machine, remember_outputs, row, windows_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig, evaluate, report
@@ -45,7 +45,6 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="*", default=[4, 3, 2])
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--windows", type=int, default=4)
-    parser.add_argument("--skip-dense", action="store_true", help="leave out the dense model's answers")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -53,8 +52,8 @@ def main() -> None:
     dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     print(machine(), args.model)
     header("bits", "stored bits", "KL", *QUESTIONS)
-    if not args.skip_dense:
-        row("dense", "", "", *(answer(dense, tokenizer, question) for question in QUESTIONS))
+    row("dense", "", "", *(answer(dense, tokenizer, question) for question in QUESTIONS))
+    remember_outputs(dense)
     for bits, model in models.items():
         kl = evaluate(model, dense, args.text, tokenizer=tokenizer, windows=args.windows).kl
         row(bits, report(model).bits_per_weight, kl, *(answer(model, tokenizer, question) for question in QUESTIONS))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from calibrated_peers import GROUP_SIZE, PEERS
-from measure import CACHE, SMALL, header, machine, row, windows_of
+from measure import CACHE, SMALL, header, machine, remember_outputs, row, windows_of
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -69,6 +69,7 @@ def main() -> None:
 
     ids = windows_of(args.calibration, args.model, SAMPLES)
     dense = load(args.model)
+    remember_outputs(dense)
     print(machine(), args.model)
     header("method", "bits", "stored bits", "seconds", *(f"KL / perplexity, {text.name}" for text in args.texts))
     for bits in args.bits:

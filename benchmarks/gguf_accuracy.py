@@ -9,12 +9,11 @@ import argparse
 import hashlib
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from measure import CACHE, SMALL, header, machine, row, windows_of, write_dense_gguf
+from measure import CACHE, SMALL, header, machine, remember_outputs, row, windows_of, write_dense_gguf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig, evaluate, export
@@ -26,13 +25,6 @@ METHODS = ("rtn", "awq", "gptq", "tuned", "gptq+target_bits", "tuned+target_bits
 
 def load(name: str | Path, **options: Any) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
-
-
-def remember_outputs(dense: Any) -> None:
-    """Every row is scored on the same windows, so the dense model runs each only once."""
-    forward = dense.forward
-    run = cache(lambda ids: forward(input_ids=torch.tensor([ids]), use_cache=False))
-    dense.forward = lambda input_ids: run(tuple(input_ids[0].tolist()))
 
 
 def cached(path: Path, *command: object) -> Path:

@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Hashable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +44,13 @@ def row(*cells: object) -> None:
 def header(*cells: str) -> None:
     row(*cells)
     row(*("---" for _ in cells))
+
+
+def remember_outputs(dense: Any) -> None:
+    """Every row is scored on the same windows, so the dense model runs each only once."""
+    forward = dense.forward
+    run = cache(lambda ids: forward(input_ids=torch.tensor([ids]), use_cache=False))
+    dense.forward = lambda input_ids: run(tuple(input_ids[0].tolist()))
 
 
 def write_dense_gguf(dense: Any, path: Path) -> None:

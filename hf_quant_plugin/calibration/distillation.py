@@ -17,7 +17,6 @@ from .store import Store, Stored
 from .tuning import ParameterGroup, descend, hold_out, total_loss
 
 _TOP_TOKENS = 128
-_GAIN_RATE = 0.008
 
 
 class Target(NamedTuple):
@@ -86,8 +85,8 @@ def distil(
     best = {}
     with multiplying_with({layer: partial(_multiply, each) for layer, each in gains.items()}):
         least = total_loss(loss, held_out)
-        group = ParameterGroup([log for each in gains.values() for log in each.logs], _GAIN_RATE)
-        for is_check in tqdm(descend([group], loss, training, steps, str(seed)), total=steps, desc="Distilling scales"):
+        groups = [ParameterGroup(each.logs, each.rate) for each in gains.values()]
+        for is_check in tqdm(descend(groups, loss, training, steps, str(seed)), total=steps, desc="Distilling scales"):
             if is_check and (found_loss := total_loss(loss, held_out)) < least:
                 least = found_loss
                 best = {layer: [log.detach().exp() for log in each.logs] for layer, each in gains.items()}

@@ -1,6 +1,5 @@
 """Measures what an error in each layer's outputs costs the whole model, as GuidedQuant and YAQA (2025) do."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -17,9 +16,10 @@ from . import ranks
 from .stand_in import backpropagate_samples
 from .statistics import as_rows
 
-# Gradients from one draw of labels are noisy, so they are taken to this power.
-_TOKEN_POWER = float(os.environ.get("TP", 0.5))
-_OUTPUT_POWER = float(os.environ.get("OP", 1))
+# A token's gradient comes from one draw of labels and is noisy, so its square is taken to this power.
+_TOKEN_POWER = 0.5
+# Every output counts for at least this share of the mean.
+_LIGHTEST_OUTPUT = 0.05
 # No token counts for more than this many median ones.
 _HEAVIEST_TOKEN = 20
 
@@ -33,8 +33,7 @@ class Impact:
 
     def output_weights(self) -> Tensor:
         """Returns how much each output's squared error counts. One that the samples never moved still counts."""
-        relative = self.by_output * reciprocal(self.by_output.mean())
-        return (relative + 0.05).pow(_OUTPUT_POWER)
+        return self.by_output * reciprocal(self.by_output.mean()) + _LIGHTEST_OUTPUT
 
 
 def token_weights(impacts: Sequence[Impact], batch: int, tokens: int) -> Tensor | None:

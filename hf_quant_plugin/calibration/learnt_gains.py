@@ -19,6 +19,7 @@ from ..tensor.weight import QuantWeight
 
 class Gains(Protocol):
     logs: list[Tensor]  # what is learnt
+    rate: float  # its learning rate, before division by the square root of the number of steps
 
     def multiply(self, x: Tensor) -> Tensor:
         """Returns the product with the weight as the gains change it."""
@@ -57,6 +58,8 @@ def _zeros_like(values: Tensor) -> Tensor:
 class _GroupGains:
     """One gain for each group, or for each run of groups."""
 
+    rate = 0.008
+
     def __init__(self, layer: QuantLayer, weight: QuantWeight, like: Tensor) -> None:
         self.layer, self.logs = layer, [_zeros_like(like)]
         self.run = inputs_per_gain(like, weight.scale, weight.group_size)
@@ -70,6 +73,8 @@ class _GroupGains:
 
 class _TrellisGains:
     """One gain for each input, each rotated column and each row. All act on activations, which halves the work."""
+
+    rate = 0.003
 
     def __init__(self, layer: QuantLayer, weight: QuantWeight) -> None:
         tensors = weight.tensors()

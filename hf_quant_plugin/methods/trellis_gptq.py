@@ -16,6 +16,10 @@ from .trellis import error_weights, make_weight, root_mean_square, round_columns
 
 _SLAB_ELEMENTS = 1 << 22
 _LARGEST_INPUT_SCALE = 64.0
+# An input with small weights tends to have large activations, so it is scaled a little past equal size.
+_SCALE_POWER = 1.25
+# Trellis codes fit their samples more closely than uniform ones, so each input gets this much more noise of its own.
+_OWN_NOISE = 0.09
 # The Hessian is damped before its rotation. After it, this much only keeps the factorisation stable.
 _LEAST_DAMPING = 1e-5
 
@@ -28,7 +32,7 @@ class RotatedFactor(NamedTuple):
 
 
 def equalising_scale(weights: Sequence[Tensor]) -> Tensor:
-    """Returns each column's root mean square over all the matrices, once every row has the same norm.
+    """Returns a power of each column's root mean square over all the matrices, once all rows have one norm.
 
     A power of the Hessian's diagonal, as QuIP has, is far worse: an input with massive activations swamps its block.
     """
@@ -36,16 +40,16 @@ def equalising_scale(weights: Sequence[Tensor]) -> Tensor:
     for weight in weights:
         for _, values in float_slabs(weight):
             total += values.mul_(reciprocal(root_mean_square(values))[:, None]).square_().sum(0)
-    size = total.sqrt_() * reciprocal(total.mean())
+    size = (total.sqrt_() * reciprocal(total.mean())).pow_(_SCALE_POWER)
     return torch.where(size > 0, size, 1.0).clamp_(1 / _LARGEST_INPUT_SCALE, _LARGEST_INPUT_SCALE)
 
 
 def factorise_rotated(hessian: Tensor, weights: Sequence[Tensor]) -> RotatedFactor:
     """As `factorise`, whose result also takes the place of `hessian`."""
     input_scale = with_random_signs(equalising_scale(weights))
-    hessian.diagonal().add_(DAMPING * hessian.diagonal().mean())
+    hessian.diagonal().mul_(1 + _OWN_NOISE).add_(DAMPING * hessian.diagonal().mean())
     for side in (hessian, hessian.T):
-        for rows in row_slabs(*hessian.shape, _SLAB_ELEMENTS):
+        for rows in row_slabs(len(hessian), len(hessian), _SLAB_ELEMENTS):
             side[rows] = rotate(side[rows] * input_scale)
     return RotatedFactor(input_scale, factorise(hessian, least_damping=_LEAST_DAMPING))
 
@@ -62,7 +66,9 @@ def trellis_gptq(
     if drift is not None:
         correct_drift(columns, upper, _rotated_columns(drift, 1 / input_scale, order))
     scale = row_scales(columns.T)
-    importance = error_weights(scale).cpu() * (1.0 if output_weights is None else output_weights)
+    importance = error_weights(scale).cpu()
+    # Where nothing was measured, a small row is taken to matter somewhat more than its size says.
+    importance = importance.sqrt() if output_weights is None else importance * output_weights
     columns.mul_(reciprocal(scale.float()))
     codes = torch.empty_like(columns, dtype=torch.uint8)
     column_scale, inputs = torch.empty_like(input_scale), order.tolist()
