@@ -1,6 +1,7 @@
-"""A chat model's greedy answers and its KL, dense and with trellis codes from `gptq`."""
+"""A chat model's greedy answers and its KL, dense and with trellis codes."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,21 +43,25 @@ def main() -> None:
     parser.add_argument("calibration", type=Path, help="WikiText-2's valid.txt")
     parser.add_argument("text", type=Path, help="WikiText-2's test.txt")
     parser.add_argument("--model", default=LARGE)
-    parser.add_argument("--bits", type=int, nargs="*", default=[4, 3, 2])
+    parser.add_argument("--bits", type=int, nargs="*", default=[3, 2], help="for gptq")
+    parser.add_argument("--bits-without-data", type=int, nargs="*", default=[4])
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--windows", type=int, default=4)
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    models = {bits: calibrated(args, bits) for bits in args.bits}
-    dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.float32)
+    configs = {bits: QuantConfig(codebook="trellis", bits=bits) for bits in args.bits_without_data}
+    models = {f"{bits} bits, no data": load(quantization_config=config) for bits, config in configs.items()}
+    models |= {f"{bits} bits, gptq": calibrated(args, bits) for bits in args.bits}
+    dense = load()
     print(machine(), args.model)
-    header("bits", "stored bits", "KL", *QUESTIONS)
+    header("model", "stored bits", "KL", *QUESTIONS)
     row("dense", "", "", *(answer(dense, tokenizer, question) for question in QUESTIONS))
     remember_outputs(dense)
-    for bits, model in models.items():
+    for name, model in models.items():
         kl = evaluate(model, dense, args.text, tokenizer=tokenizer, windows=args.windows).kl
-        row(bits, report(model).bits_per_weight, kl, *(answer(model, tokenizer, question) for question in QUESTIONS))
+        row(name, report(model).bits_per_weight, kl, *(answer(model, tokenizer, question) for question in QUESTIONS))
 
 
 if __name__ == "__main__":
