@@ -66,6 +66,7 @@ def test_results_have_whole_zero_points_and_no_input_scale(spiky, method):
 @pytest.mark.parametrize(("kind", "method"), [("llama", "gptq"), ("t5", "gptq"), ("llama", "tuned")])
 def test_remembered_products_save_work_and_change_nothing(tiny, monkeypatch, kind, method):
     calls, stock = [], QuantLayer.multiply
+    monkeypatch.setattr("hf_quant_plugin.calibration.drivers.tuned.measure_impacts", lambda *_: {})
     monkeypatch.setattr(QuantLayer, "multiply", lambda *args: calls.append(1) or stock(*args))
     remembering, count = calibrate(tiny(kind), method), len(calls)
     monkeypatch.setattr(Memo, "serving", lambda *_: nullcontext())
@@ -88,6 +89,7 @@ def test_tuning_that_goes_wrong_changes_nothing(spiky, monkeypatch):
 
     monkeypatch.setattr("hf_quant_plugin.calibration.tuning.descend", ascend)
     monkeypatch.setattr("hf_quant_plugin.calibration.distillation.descend", ascend)
+    monkeypatch.setattr("hf_quant_plugin.calibration.drivers.tuned.measure_impacts", lambda *_: {})
     assert same_tensors(calibrate(spiky, "tuned"), calibrate(spiky, "gptq"))
 
 

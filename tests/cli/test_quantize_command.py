@@ -34,7 +34,9 @@ TEXT = "A line of text, and then\nanother, which is longer than the first.\n" * 
 def test_every_option_has_a_flag_with_its_default():
     options = inspect.signature(QuantConfig.__init__).parameters
     flags = {flag.name: flag for flag in app.quantize.params}
-    assert {"format", "template"} <= flags.keys()  # which are export_format and export_template
+    assert {"--format", "--template"} <= {
+        flag.opts[0] for flag in flags.values()
+    }  # these are export_format and export_template
     for name in options.keys() - {"self", "header", "export_format", "export_template"}:
         assert flags[name].opts == [f"--{name.replace('_', '-')}"]
         if type(default := options[name].default) is int:
