@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from llama_cpp_peer import LlamaCpp, gguf_of
-from measure import CACHE, LARGE, best_times, header, machine, row
-from speed import NEW, PREFILL, SHORT, generate
+from measure import CACHE, LARGE, NEW, PREFILL, SHORT, best_times, generate, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from hf_quant_plugin import QuantConfig

@@ -15,6 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT, PREFILL, NEW = 4, 128, 32  # tokens in the two prompts, and those to decode
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "hf_quant_plugin-benchmarks"
 
 
@@ -27,6 +28,13 @@ def best_times(jobs: Mapping[Key, Callable[[], object]], repeats: int) -> dict[K
             job()
             best[key] = min(best[key], time.perf_counter() - start)
     return best
+
+
+def generate(model: Any, prompt: list[int], count: int, each: Any = None, batch: int = 1) -> list[int]:
+    ids = torch.tensor([[token + i for token in prompt] for i in range(batch)])
+    options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    options |= {"logits_processor": [lambda _, scores: each() or scores]} if each else {}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def machine() -> str:

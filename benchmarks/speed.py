@@ -8,22 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from llama_cpp_peer import LlamaCpp, gguf_of
-from measure import CACHE, LARGE, best_times, header, machine, row
+from measure import CACHE, LARGE, NEW, PREFILL, SHORT, best_times, generate, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig, fusion
 
-SHORT, PREFILL, LONG, NEW, BATCH = 4, 128, 1024, 32, 8
+LONG, BATCH = 1024, 8
 PEER = "llama.cpp Q4_0"
-
-
-def generate(model: Any, prompt: list[int], count: int, each: Any = None, batch: int = 1) -> list[int]:
-    ids = torch.tensor([[token + i for token in prompt] for i in range(batch)])
-    options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
-    options |= {"logits_processor": [lambda _, scores: each() or scores]} if each else {}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def quantized(name: str, embedding_bits: int | None, fuse: bool = True) -> Any:

@@ -5,8 +5,7 @@ import inspect
 import time
 from functools import partial
 
-from measure import LARGE, best_times, header, machine, row
-from speed import NEW, PREFILL, SHORT, generate
+from measure import LARGE, NEW, PREFILL, SHORT, best_times, generate, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig
