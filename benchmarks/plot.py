@@ -1,4 +1,4 @@
-"""Draws docs/accuracy.png from the table under "KL against size" in docs/benchmarks.md."""
+"""Draws docs/accuracy.png from the tables under "KL against size" in docs/benchmarks.md."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ def read_tables() -> dict[str, dict[str, list[tuple[float, float]]]]:
     """Returns the stored bits and the KL of each row, by model and then by method."""
     section = (DOCS / "benchmarks.md").read_text("utf-8").partition("### KL against size")[2].partition("\n#")[0]
     tables = {}
-    for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
+    for table in re.findall(r"^\|.*Stored bits.*\n(?:\|.*\n)+", section, re.MULTILINE):
         heading, _, *rows = ([cell.strip(" *") for cell in line.split("|")[1:]] for line in table.splitlines())
         tables[heading[0]] = series = defaultdict(list)
         for name, stored_bits, kl, *_ in rows:
