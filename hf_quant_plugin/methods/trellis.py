@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.cpu.search import search_trellis
+from ..tensor.codebooks.trellis import LEVELS
+from ..tensor.groups import sum_groups
 from ..tensor.packing import pack
 from ..tensor.rotation import BLOCK, rotate
 from ..tensor.scheme import TRELLIS, Scheme
@@ -17,6 +19,8 @@ from .importance import column_sizes
 SPREAD = {1: 48.5, 2: 33.2, 3: 23.8, 4: 21.0, 5: 35.3}
 DISTORTION = {1: 0.288, 2: 0.0814, 3: 0.0222, 4: 0.00591, 5: 0.00156}
 _SLAB_ELEMENTS = 1 << 20
+# The most that a block's root mean square may be, as a share of the largest level.
+_FULLEST_BLOCK = 0.7
 
 
 def with_random_signs(sizes: Tensor) -> Tensor:
@@ -37,6 +41,19 @@ def row_scales(weight: Tensor, input_scale: Tensor | None = None) -> Tensor:
         largest = values.abs().amax(1)  # dividing by it keeps every square in range
         sizes.append(root_mean_square(values.mul_(reciprocal(largest)[:, None])) * largest)
     return storable_scale(torch.cat(sizes))
+
+
+def headroom(weight: Tensor, input_scale: Tensor, scale: Tensor, bits: int) -> Tensor:
+    """Returns the factor, 1 or more, by which each row's scale must grow for its largest block to fit the levels.
+
+    The rotation spreads one huge weight over its block and no further. Models rely on such weights, and without
+    feedback nothing would make up for clipping them.
+    """
+    inverse = reciprocal(scale.float())[:, None]
+    slabs = float_slabs(weight, input_scale)
+    sizes = torch.cat([sum_groups(values.mul_(inverse[rows]).square_(), BLOCK) for rows, values in slabs])
+    relative = (sizes * reciprocal(sizes.mean(0))).amax(1).sqrt()  # the column scales take out each block's mean
+    return (relative / (_FULLEST_BLOCK * LEVELS[bits][-1] / SPREAD[bits])).clamp_(min=1)
 
 
 def error_weights(scale: Tensor) -> Tensor:
@@ -73,6 +90,7 @@ def round_to_trellis(weight: Tensor, scheme: Scheme) -> QuantWeight:
     """Rounds an `[out, in]` matrix without data. Its inputs get the scales that `sinq` would give them."""
     input_scale = with_random_signs(column_sizes(weight))
     scale = row_scales(weight, input_scale)
+    scale = storable_scale(scale * headroom(weight, input_scale, scale, scheme.bits))
     # Rows count alike whatever their size. Without data, that loses less than the least squared error does.
     importance, inverse = torch.ones(len(scale)), reciprocal(scale.float())
     words, column_scales = [], []

@@ -90,3 +90,12 @@ def test_rows_cannot_be_written_or_moved_alone():
         with pytest.raises(ValueError, match="trellis codes"):
             cut()
     assert torch.equal(weight.rows(slice(5)).columns(64, 128).dequantize(), weight.dequantize()[:5, 64:])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_one_huge_weight_is_not_clipped(bits):
+    """SmolLM2-1.7B has weights of 70 standard deviations, and its KL is above 1 if they are cut."""
+    weight = torch.randn(256, 4096, generator=torch.Generator().manual_seed(0))
+    weight[5, 1000] = 70
+    rounded = round_to_trellis(weight, Scheme(bits, 4096, codebook="trellis")).dequantize()
+    assert rounded[5, 1000] == pytest.approx(70, rel=0.15)
