@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from support.calibrating import calibrate, same_tensors, unseen_logits, with_outliers
 from support.models import IDS, edited_copy, load, logits, quantize, relative_error
@@ -65,6 +66,7 @@ def test_target_bits_mixes_widths(tiny, tmp_path, method):
     assert torch.equal(logits(quantize(tmp_path, int8_activations=False)), logits(model))
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="loading straight to disk needs transformers 5")
 @pytest.mark.parametrize("kind", ["llama", "granitemoe"])
 def test_an_offloaded_model_gives_the_same_logits(tiny, tmp_path, kind):
     pytest.importorskip("accelerate")

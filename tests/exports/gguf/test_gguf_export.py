@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from support.gguf_files import EVERY_TYPE, SAVED, edited, gguf, open_packed, to_floats
 from support.models import load, quantize, relative_error
 from support.runnable import CHAT_TEMPLATE, IN_TABLE, TOKENS, VOCABULARY, byte_level_tokenizer, export_gguf, run
@@ -188,6 +189,8 @@ def test_the_default_model_is_refused_with_the_fix_and_leaves_nothing(runnable, 
 
 @pytest.mark.parametrize("path", sorted(set(SAVED.glob("*.gguf")) - {EVERY_TYPE}), ids=lambda path: path.stem)
 def test_an_opened_file_goes_out_as_it_came(path, tmp_path):
+    if path.stem == "stablelm" and transformers.__version__ < "5":
+        pytest.skip("transformers 4 cannot initialise StableLM's norms that have no bias")
     try:
         model = open_packed(path)
     except ValueError as error:
