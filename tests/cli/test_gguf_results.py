@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 from support.commands import CARD, as_json, refusal, run
 from support.gguf_files import SAVED, edited, to_floats
 
@@ -57,6 +58,7 @@ def test_an_architecture_outside_the_table_takes_a_template():
     assert read_header(Path("out/model-Q8_0.gguf")).architecture == "starcoder2"
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 cannot initialise this StableLM")
 def test_a_file_of_floats_is_quantized_to_another():
     edited(SAVED / "stablelm.gguf", "f32.gguf", to_floats)
     run("quantize", "f32.gguf", "out", "--format", "gguf", "--bits", 5, *QUICKLY)
