@@ -2,12 +2,11 @@
 
 import argparse
 import inspect
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from llama_cpp_peer import LlamaCpp, gguf_of
-from measure import CACHE, LARGE, NEW, PREFILL, SHORT, best_times, generate, header, machine, row
+from measure import CACHE, LARGE, Runner, decode_and_prefill, generate, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from hf_quant_plugin import QuantConfig
@@ -25,7 +24,6 @@ MADE = {
     EIGHT: (lambda: QuantConfig(method="rtn", bits=8), EIGHT),
     "fp8": (lambda: QuantConfig(codebook="fp8"), EIGHT),
 }
-Runner = Callable[[list[int], int], list[int]]
 
 
 def open_packed(path: Path, **options: object) -> Runner:
@@ -59,14 +57,7 @@ def main() -> None:
         print(f"{name}: {tokenizer.decode(runner(tokenizer('The capital of France is').input_ids, 6))!r}")
 
     text = tokenizer(inspect.getsource(argparse), verbose=False).input_ids
-    jobs = {
-        (name, length, count): partial(runner, text[:length], count)
-        for length, count in [(SHORT, 1), (SHORT, NEW + 1), (PREFILL, 1)]
-        for name, runner in runners.items()
-    }
-    times = best_times(jobs, args.repeats)
-    decode = {name: NEW / (times[name, SHORT, NEW + 1] - times[name, SHORT, 1]) for name in runners}
-    prefill = {name: PREFILL / times[name, PREFILL, 1] for name in runners}
+    decode, prefill = decode_and_prefill(runners, text, args.repeats)
     header("tokens/s", "compared with", "decode", "prefill")
     for name in runners:
         other = MADE[name][1] if name in MADE else PEER

@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 Key = TypeVar("Key", bound=Hashable)
+Runner = Callable[[list[int], int], list[int]]  # takes a prompt, and how many tokens to add
 
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,6 +36,20 @@ def generate(model: Any, prompt: list[int], count: int, each: Any = None, batch:
     options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
     options |= {"logits_processor": [lambda _, scores: each() or scores]} if each else {}
     return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+
+
+def decode_and_prefill(
+    runners: Mapping[str, Runner], text: list[int], repeats: int
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns each runner's tokens a second, in decoding and in prefill. Their prompts are the start of `text`."""
+    jobs = {
+        (name, length, count): partial(runner, text[:length], count)
+        for length, count in [(SHORT, 1), (SHORT, NEW + 1), (PREFILL, 1)]
+        for name, runner in runners.items()
+    }
+    times = best_times(jobs, repeats)
+    decode = {name: NEW / (times[name, SHORT, NEW + 1] - times[name, SHORT, 1]) for name in runners}
+    return decode, {name: PREFILL / times[name, PREFILL, 1] for name in runners}
 
 
 def machine() -> str:

@@ -5,7 +5,7 @@ import inspect
 import time
 from functools import partial
 
-from measure import LARGE, NEW, PREFILL, SHORT, best_times, generate, header, machine, row
+from measure import LARGE, decode_and_prefill, generate, header, machine, row
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig
@@ -30,14 +30,8 @@ def main() -> None:
         seconds[name] = time.perf_counter() - start
 
     text = AutoTokenizer.from_pretrained(args.model)(inspect.getsource(argparse), verbose=False).input_ids
-    jobs = {
-        (name, length, count): partial(generate, model, text[:length], count)
-        for length, count in [(SHORT, 1), (SHORT, NEW + 1), (PREFILL, 1)]
-        for name, model in models.items()
-    }
-    times = best_times(jobs, args.repeats)
-    decode = {name: NEW / (times[name, SHORT, NEW + 1] - times[name, SHORT, 1]) for name in models}
-    prefill = {name: PREFILL / times[name, PREFILL, 1] for name in models}
+    runners = {name: partial(generate, model) for name, model in models.items()}
+    decode, prefill = decode_and_prefill(runners, text, args.repeats)
     print(machine())
     header("codes", "seconds to quantize", "decode, tokens/s", "prefill, tokens/s")
     for name in models:
