@@ -33,7 +33,7 @@ MAX_PATTERN_LENGTH = 1_000
 # The options, by what becomes of them. Those in `_SAVED_WITH_DATA` are saved only if the model had to run.
 _SAVED = ("method", "codebook", "bits", "group_size", "symmetric", "skip", "overrides", "embedding_bits")
 _SAVED_WITH_DATA = ("target_bits", "calibration_samples", "calibration_length", "seed", "tuning_steps")
-_RUN_TIME = ("fuse", "int8_activations")
+_RUN_TIME = ("fuse", "int8_activations", "kv_bits")
 _WHILE_QUANTIZING = (
     "calibration",
     "tokenizer",
@@ -82,6 +82,7 @@ class QuantConfig(QuantizationConfigMixin):
         export_template: For `"gguf"`, the `template` of `export`. Not saved.
         fuse: Run blocks, attention and MLPs fused, where a probe shows the same result. Not saved.
         int8_activations: Let the CPU kernel round activations to int8 in inference. Not saved.
+        kv_bits: 8 or 4, to hold the keys and values of the model's own cache in that many bits. Not saved.
     """
 
     _given_options: frozenset[str]  # those that the caller passed; a default never contradicts a checkpoint
@@ -116,6 +117,7 @@ class QuantConfig(QuantizationConfigMixin):
         export_template: str | os.PathLike[str] | None = None,
         fuse: bool = True,
         int8_activations: bool = True,
+        kv_bits: int | None = None,
         **header: object,
     ) -> None:
         _check_header(header)
@@ -149,6 +151,7 @@ class QuantConfig(QuantizationConfigMixin):
         self.export_template = _parse_path("export_template", export_template)
         self.fuse = _parse_flag("fuse", fuse)
         self.int8_activations = _parse_flag("int8_activations", int8_activations)
+        self.kv_bits = _parse_kv_bits(kv_bits)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that config.json holds."""
@@ -439,6 +442,14 @@ def _parse_integer(option: str, value: object, least: int, most: int) -> int:
 
 def _parse_bits(option: str, value: object) -> int:
     return _parse_integer(option, value, 1, 8)
+
+
+def _parse_kv_bits(value: object) -> int | None:
+    if value is None:
+        return None
+    if not _is_integer(value) or value not in (8, 4):
+        raise ValueError(f"kv_bits is {value!r}; it must be 8 or 4, or None for the model's own dtype.")
+    return int(value)
 
 
 def _parse_target_bits(value: object) -> float | None:

@@ -15,11 +15,12 @@ class LoadFlags:
     device_map: str | None
     fuse: bool | None = None
     int8_activations: bool | None = None
+    kv_bits: int | None = None
 
     @property
     def run_time_options(self) -> dict[str, Any]:
         """The options of `QuantConfig` that the user set and that are not saved with a model."""
-        options = {"fuse": self.fuse, "int8_activations": self.int8_activations}
+        options = {"fuse": self.fuse, "int8_activations": self.int8_activations, "kv_bits": self.kv_bits}
         return {name: value for name, value in options.items() if value is not None}
 
 

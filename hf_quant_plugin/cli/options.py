@@ -92,6 +92,7 @@ run_time_options = _combine(
         default=None,
         help="Let the CPU kernel round activations to int8. Default: on.",
     ),
+    option("--kv-bits", type=int, metavar="8|4", help="Pack the key-value cache. Default: the model's dtype."),
 )
 output_options = _combine(
     option("--push-to-hub", metavar="REPO", help="Upload the result to this repository."),

@@ -134,6 +134,13 @@ PATCHES = {
         "a save that is interrupted can leave a mix of two models",
         names=("save_directory", "is_main_process", "push_to_hub"),
     ),
+    "generation_cache": Patch(
+        "transformers.generation.utils:GenerationMixin._prepare_cache_for_generation",
+        Scope.PROCESS,
+        "No hook tells a model's own cache from the caller's. The model's is made to grow in place.",
+        "generate() copies its cache on each step, and kv_bits has no effect there",
+        names=("generation_config", "model_kwargs"),
+    ),
     # transformers, on one model.
     "load_arguments": Patch(
         f"{_MODEL}.from_pretrained",

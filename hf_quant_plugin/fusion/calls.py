@@ -12,6 +12,10 @@ Slots = dict[str, Any]
 Role = Literal[
     "hidden",
     "mask",
+    "bias",
+    "memory",  # the encoder's output, from which cross attention makes its keys and values
+    "cross_mask",
+    "cross_bias",
     "padding",
     "positions",
     "cache_position",
@@ -25,7 +29,11 @@ Role = Literal[
 
 # The role of an argument, under each name that transformers has given it.
 _ROLES: dict[str, Role] = {
-    "attention_mask": "mask",
+    **dict.fromkeys(("attention_mask", "mask"), "mask"),
+    **dict.fromkeys(("encoder_hidden_states", "key_value_states"), "memory"),
+    "encoder_attention_mask": "cross_mask",
+    "position_bias": "bias",
+    "encoder_decoder_position_bias": "cross_bias",
     "padding_mask": "padding",
     "position_ids": "positions",
     "top_k_index": "experts",
@@ -35,6 +43,8 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("past_key_value", "past_key_values", "layer_past", "cache"), "cache"),
     **dict.fromkeys(("use_cache", "output_attentions", "output_hidden_states", "return_dict"), "flag"),
 }
+# These have their role only as parameters. Among `**kwargs`, they are meant for some other module.
+_NAMED_ONLY = ("mask", "encoder_hidden_states", "key_value_states", "encoder_attention_mask", "position_bias")
 
 
 class NotFusable(Exception):
@@ -97,9 +107,10 @@ class Call:
             is_default_flag = value is default and isinstance(value, bool)
             if name in roles or value is None or is_default_flag:
                 continue
-            if name in _ROLES and (_ROLES[name] == "flag") == isinstance(value, bool):
-                roles[name] = _ROLES[name]
-            elif name not in _ROLES and name not in parameters and isinstance(value, Tensor):
+            role = _ROLES.get(name) if name in parameters or name not in _NAMED_ONLY else None
+            if role and (role == "flag") == isinstance(value, bool):
+                roles[name] = role
+            elif not role and name not in parameters and isinstance(value, Tensor):
                 roles[name] = "unused"
             else:
                 refuse_argument(name)
@@ -116,6 +127,9 @@ class Call:
 
     def name_of(self, role: Role) -> str | None:
         return next((name for name, each in self.roles.items() if each == role), None)
+
+    def names_of(self, *roles: Role) -> list[str]:
+        return [name for name, each in self.roles.items() if each in roles]
 
     def get(self, role: Role) -> Any:
         """Returns the argument in this role, or None."""

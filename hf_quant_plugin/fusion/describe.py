@@ -1,12 +1,11 @@
 """Says, for `report`, what each layer is fused into."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 
 from .dispatch import FusionState
 from .modules import is_packed
-from .probe.candidates import looks_like_mixture
 
 
 def describe_fusion(model: nn.Module) -> dict[nn.Module, str]:
@@ -33,7 +32,7 @@ def _add_notes(
         obstacle = state.explain(module)
         if state.part and not obstacle and (on_cpu or (on_gpu and state.part == "MLP")):
             notes.update(dict.fromkeys(layers, f"{state.part}; {reason}" if reason else state.part))
-            for mixture in _called_mixtures(module, state):
+            for mixture in map(module.get_submodule, state.called_mixtures):  # their layers have their own notes
                 for inner in mixture.modules():
                     notes.pop(inner, None)
                 _add_notes(mixture, reasons, reason, notes)
@@ -46,9 +45,3 @@ def _add_notes(
         notes.setdefault(module, reason)
     for child in module.children():
         _add_notes(child, reasons, reason, notes)
-
-
-def _called_mixtures(module: nn.Module, state: FusionState) -> Iterator[nn.Module]:
-    """A fused block still calls its mixture of experts, whose layers therefore have notes of their own."""
-    if state.part == "block":
-        yield from filter(looks_like_mixture, module.children())

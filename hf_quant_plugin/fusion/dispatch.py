@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from ..log import warn_once
 from .calls import Call, NotFusable, classify_call
 from .dependencies import Dependencies
-from .modules import is_packed, original_class
+from .modules import is_adapted, is_linear, is_packed, original_class
 from .plan import Part, SharedInputPlan
 from .probe.plans import Outcome, find_plan
+from .runtime import chain
 from .runtime.binding import bind_plan
+from .runtime.chain import Link
 from .runtime.guard import Guard
 from .runtime.head import multiply_dense_head
 from .runtime.obstacles import (
@@ -22,6 +24,7 @@ from .runtime.obstacles import (
     has_kernel_for,
     is_plain_inference,
 )
+from .runtime.program import BoundProgram
 from .runtime.runner import DECLINED, Runner
 
 _NO_DEPENDENCIES = Dependencies()
@@ -34,30 +37,52 @@ class Route(NamedTuple):
     argument_names: tuple[str, ...] = ()
     reason: str | None = None  # why there is no runner, if users should hear of it
     dependencies: Dependencies = _NO_DEPENDENCIES
+    link: Link | None = None  # if the module is a block that can run in one call with its neighbours
 
 
 class FusionState:
     """What a fused module keeps, as its `_fusion`. A copy of the module gets a blank one, and probes again."""
 
-    def __init__(self, part: Part | None, layers: tuple[str, ...], sharing_input: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        part: Part | None,
+        layers: tuple[str, ...],
+        sharing_input: tuple[str, ...],
+        called_mixtures: tuple[str, ...] = (),
+    ) -> None:
         self.part = part  # None if only the layers that share an input can be merged
         self.layers = layers
         self.sharing_input = sharing_input
+        self.called_mixtures = called_mixtures  # those of a block whose routers are the model's own code
         self.dependencies_at_load = _NO_DEPENDENCIES
         # A guard, and the routes that are valid while it holds. Threads share the pair, so it is replaced whole.
         self._current: tuple[Guard, dict[Hashable, Route]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FusionState, (self.part, self.layers, self.sharing_input)
+        return FusionState, (self.part, self.layers, self.sharing_input, self.called_mixtures)
 
-    def get_route(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Route:
+    def run(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Returns the module's result, or `DECLINED` if its original forward must run."""
+        forward_pass = chain.current.forward_pass
+        if forward_pass and forward_pass.ahead and (result := forward_pass.take(module, args, kwargs)) is not DECLINED:
+            return result
+        run, argument_names, _, _, link = self._get_route(module, args, kwargs)
+        if not run:
+            return DECLINED
+        slots = dict(zip(argument_names, (*args, *kwargs.values()), strict=True))
+        if link and forward_pass:
+            return forward_pass.run(link, slots, len(args))
+        slots["<self>"] = module
+        return run(slots)
+
+    def _get_route(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Route:
         current = self._current
-        if current is None or not current[0].holds(module):
-            current = self._current = (Guard(module), {})
+        if current is None or not current[0].holds([module]):
+            current = self._current = (Guard([module]), {})
         kind = classify_call(args, kwargs)
         route = current[1].get(kind)
         if route is None or not route.dependencies.hold():
-            route = current[1][kind] = self._make_route(module, args, kwargs)
+            route = current[1][kind] = self._make_route(module, current[0], args, kwargs)
             if route.reason:
                 warn_once(f"some calls of {type(module).__name__} run unfused, which is slower, as {route.reason}.")
         return route
@@ -67,21 +92,23 @@ class FusionState:
         if reason := self._find_wrapper(module) or find_changed_class(module) or find_unreadable_vector(module):
             return reason
         current = self._current
-        known = list(current[1].values()) if current and current[0].holds(module) else []
+        known = list(current[1].values()) if current and current[0].holds([module]) else []
         routes = [each for each in known if (each.run or each.reason) and each.dependencies.hold()]
         if routes:
             return None if any(each.run for each in routes) else routes[0].reason
         return None if self.dependencies_at_load.hold() else "a function that it calls was replaced after loading"
 
     def _find_wrapper(self, module: nn.Module) -> str | None:
-        """Adapters, hooks and training are asked for, and are known to need the original code, so they warn nobody."""
+        """Wrappers, hooks and training are asked for, and are known to need the original code, so they warn nobody."""
         inside = dict(module.named_modules())
         for name in self.layers:
-            if not is_packed(inside.get(name)):
+            if not is_packed(inside.get(name)) and not is_adapted(inside.get(name)):
                 return f"{name} was wrapped or replaced"
         return find_interception(module)
 
-    def _make_route(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> Route:
+    def _make_route(
+        self, module: nn.Module, guard: Guard, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Route:
         hidden = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
         if type(hidden) is not Tensor or self._find_wrapper(module):
             return Route()
@@ -100,11 +127,17 @@ class FusionState:
             outcome = find_plan(part, module, call, classify_call(args, kwargs))
         else:
             outcome = Outcome(SharedInputPlan(self.sharing_input), None, _NO_DEPENDENCIES)
-        run = bind_plan(outcome.plan, module, call) if outcome.plan else None
-        return Route(run, tuple(call.values), outcome.reason if hidden.is_cpu else None, outcome.dependencies)
+        try:
+            run = bind_plan(outcome.plan, module, call) if outcome.plan else None
+        except NotFusable as error:
+            return Route(reason=str(error))
+        can_link = isinstance(run, BoundProgram) and run.can_run_ahead
+        link = Link(module, cast(BoundProgram, run), guard, outcome.dependencies) if can_link else None
+        return Route(run, tuple(call.values), outcome.reason if hidden.is_cpu else None, outcome.dependencies, link)
 
     def _can_merge(self, module: nn.Module, hidden: Tensor) -> bool:
-        return launches_are_costly(hidden) and all(getattr(module, name).is_plain for name in self.sharing_input)
+        layers = [getattr(module, name) for name in self.sharing_input]
+        return launches_are_costly(hidden) and all(is_linear(each) and each.is_plain for each in layers)
 
 
 def launches_are_costly(tensor: Tensor) -> bool:
@@ -121,12 +154,9 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
 
     def forward(self: Any, *args: object, **kwargs: object) -> object:
         if not self.training and is_plain_inference() and (state := self._fusion):
-            run, argument_names, _, _ = state.get_route(self, args, kwargs)
-            if run:
-                slots = dict(zip(argument_names, (*args, *kwargs.values()), strict=True))
-                slots["<self>"] = self
-                if (result := run(slots)) is not DECLINED:
-                    return result
+            result = state.run(self, args, kwargs)
+            if result is not DECLINED:
+                return result
         return original.forward(self, *args, **kwargs)
 
     def head_forward(self: nn.Linear, input: Tensor) -> object:

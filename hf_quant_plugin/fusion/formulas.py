@@ -1,13 +1,13 @@
 """The formulas that plans stand for, in plain torch. The probe compares a module's own code with these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .plan import NormPlan, ScorePlan
+from .plan import NormPlan, RouterPlan, ScorePlan
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -15,6 +15,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu": Tensor.relu,
     "relu2": lambda x: x.relu().square(),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
 
 
@@ -43,7 +44,7 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor, style: str) -> Tensor:
 
 
 def attend_with_weights(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: ScorePlan
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, bias: Tensor | None, plan: ScorePlan
 ) -> tuple[Tensor, Tensor]:
     """Returns the output as `[batch, tokens, heads * head_dim]`, and the attention weights, both in fp32."""
     group = query.shape[1] // key.shape[1]
@@ -51,6 +52,8 @@ def attend_with_weights(
     scores = (query @ key.mT).mul_(plan.scale)
     if plan.cap:
         scores.div_(plan.cap).tanh_().mul_(plan.cap)
+    if bias is not None:
+        scores.add_(bias[..., : key.shape[2]])
     if plan.is_causal:
         mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril_()
     if mask is not None:
@@ -60,15 +63,15 @@ def attend_with_weights(
     return (weights @ value).transpose(1, 2).flatten(2), weights
 
 
-def attend_with_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, plan: ScorePlan) -> Tensor:
-    """Returns the output of `attend_with_weights` without storing the weights.
-
-    It takes no soft cap, and it may give zeros where that gives NaN.
-    """
-    if mask is not None:
-        mask = mask[..., : key.shape[2]]
-        mask = mask.float() if mask.is_floating_point() else mask
-    output = functional.scaled_dot_product_attention(
-        query, key.float(), value.float(), mask, is_causal=plan.is_causal, scale=plan.scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).flatten(2)
+def route(plan: RouterPlan, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """Returns each token's routing weight for each expert, which is 0 for those that it does not choose."""
+    logits = functional.linear(x, tensors[plan.weight], tensors[plan.bias] if plan.bias else None)
+    scores = logits.sigmoid() if plan.is_sigmoid else logits.softmax(-1)
+    ranks = scores + tensors[plan.choice_bias] if plan.choice_bias else scores
+    if plan.chosen_groups < plan.groups:
+        grouped = ranks.unflatten(-1, (plan.groups, -1))
+        best = grouped.topk(2).values.sum(-1).topk(plan.chosen_groups).indices
+        is_chosen = functional.one_hot(best, plan.groups).any(-2)
+        ranks = grouped.masked_fill(~is_chosen[..., None], -torch.inf).flatten(-2)
+    weights = scores * functional.one_hot(ranks.topk(plan.chosen).indices, scores.shape[-1]).sum(-2)
+    return plan.factor * (weights / weights.sum(-1, keepdim=True) if plan.normalises else weights)

@@ -1,13 +1,13 @@
 """Plans: what the probe found a module to compute, as plain data.
 
 A plan refers to submodules, parameters and arguments by name, and holds no tensor, module or function. So one plan
-serves every layer that has the same structure.
+serves every layer that has the same structure. A submodule's name is its path from the fused module.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-Part = Literal["block", "attention", "MLP", "experts"]
+Part = Literal["block", "attention", "MLP", "mixture", "experts"]
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,42 @@ class ExpertsPlan:
 
 
 @dataclass(frozen=True)
-class MixturePlan:
-    """A router and its experts. Routing is the model's own code, so the module is called as it is."""
+class RouterPlan:
+    """Scores each expert by the softmax or sigmoid of `x @ weight.T + bias`, and chooses by score plus `choice_bias`.
 
+    It chooses only within the `chosen_groups` of `groups` whose two best experts add up to most. The routing weights
+    are the chosen scores, divided by their sum if `normalises`, times `factor`.
+    """
+
+    weight: str
+    bias: str | None
+    choice_bias: str | None
+    is_sigmoid: bool
+    groups: int
+    chosen_groups: int
+    chosen: int
+    normalises: bool
+    factor: float
+
+
+@dataclass(frozen=True)
+class RoutedExpertsPlan:
+    """The chosen experts, plus any shared one, which is multiplied by `sigmoid(x @ shared_gate.T)` if there is a gate."""
+
+    router: RouterPlan
+    experts_module: str
+    experts: ExpertsPlan
+    shared_expert: MlpPlan | None
+    shared_gate: str | None
+
+
+@dataclass(frozen=True)
+class MixturePlan:
+    """A router and its experts. If the formula is not known, the module is called as it is."""
+
+    module: str
     result_count: int | None  # the length of the tuple that starts with its output; None if it returns a tensor
+    formula: RoutedExpertsPlan | None  # with names from `module`
 
 
 @dataclass(frozen=True)
@@ -102,8 +134,29 @@ class RotaryPlan:
 
 
 @dataclass(frozen=True)
+class BiasArgument:
+    """The position bias arrives in this argument."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class BiasMethod:
+    """The position bias comes from calling this method of a submodule."""
+
+    module: str
+    method: str
+    call: Template
+
+
+@dataclass(frozen=True)
+class ZeroBias:
+    """The module makes a position bias of zeros, which it may return."""
+
+
+@dataclass(frozen=True)
 class ScorePlan:
-    """`softmax(cap * tanh(scale * q k' / cap) + mask)`. A `cap` of 0 means no soft cap."""
+    """`softmax(cap * tanh(scale * q k' / cap) + bias + mask)`. A `cap` of 0 means no soft cap."""
 
     scale: float
     cap: float
@@ -120,9 +173,9 @@ class HeadLayout:
 
 @dataclass(frozen=True)
 class ArgumentNames:
-    """The names under which an attention module receives its inputs. An absent input is None."""
+    """The arguments of the fused module that one attention reads. An absent input is None."""
 
-    hidden: str
+    memory: str | None  # only for cross attention
     mask: str | None
     cache: str | None
     positions: str | None
@@ -136,8 +189,17 @@ class MethodCall:
 
 
 @dataclass(frozen=True)
+class CachePlan:
+    """How attention uses a `Cache`. Cross attention updates it once, marks that in `is_updated`, and then reads it."""
+
+    part: str | None  # the attribute that it updates, of a cache that has two parts
+    update: Template  # the (args, kwargs) of `update`
+    index: Template  # of its layer in the cache
+
+
+@dataclass(frozen=True)
 class AttentionPlan:
-    """Self-attention. The outputs of the `qkv` layers, concatenated, are q, k and v."""
+    """The outputs of the `qkv` layers, concatenated, are q, k and v. In cross attention, only the first takes x."""
 
     qkv: tuple[str, ...]
     output: str
@@ -145,35 +207,49 @@ class AttentionPlan:
     query_norm: NormPlan | None
     key_norm: NormPlan | None
     rotary: RotaryPlan | None
+    bias: BiasArgument | BiasMethod | ZeroBias | None
     scores: ScorePlan
     arguments: ArgumentNames
     mask_has_all_rows: bool  # if so, the mask must be indexed by the call's cache positions
     cuts_mask: bool  # whether it takes a mask with more columns than there are keys
     cache_length: MethodCall | None  # how it asks the cache for its length
-    cache_update: Template | None  # the (args, kwargs) of `cache.update`; None if the cache is a tuple or absent
-    result: Template
+    cache: CachePlan | None  # None if the cache is a tuple or absent
 
 
 @dataclass(frozen=True)
 class ResidualPlan:
-    """One half of a block: `x + factor * after(module(before(x)))`."""
+    """`post(x + factor * after(body(before(x))))`."""
 
-    module: str
     before: NormPlan | None
     after: NormPlan | None
     factor: float
+    post: NormPlan | None
 
 
 @dataclass(frozen=True)
-class BlockPlan:
-    """Attention, and then an MLP or a mixture of experts, each added to its input."""
+class StepPlan:
+    """One half of a block. Attention or an MLP by itself has no residual."""
 
-    attention_residual: ResidualPlan
-    attention: AttentionPlan
-    attention_arguments: Template  # gives a dict of attention's arguments from the block's
-    mlp_residual: ResidualPlan
-    mlp: MlpPlan | MixturePlan
-    result: Template
+    body: AttentionPlan | MlpPlan | MixturePlan
+    residual: ResidualPlan | None = None
+
+
+@dataclass(frozen=True)
+class ProgramPlan:
+    """Steps that each take the last one's output. The result has that of the last step as `<output>`."""
+
+    steps: tuple[StepPlan, ...]
+    result: Template = Slot("<output>")
+
+
+def step_slot(name: str, step: int) -> str:
+    """Names a value that an attention step can add to a result: its "weights", "keys", "values" or "bias"."""
+    return f"<{name} of step {step}>"
+
+
+def index_slot(module: str) -> str:
+    """Names the `layer_idx` of a submodule."""
+    return f"<index of {module}>"
 
 
 @dataclass(frozen=True)
@@ -183,4 +259,4 @@ class SharedInputPlan:
     layers: tuple[str, ...]
 
 
-Plan = BlockPlan | AttentionPlan | MlpPlan | ExpertsPlan | SharedInputPlan
+Plan = ProgramPlan | ExpertsPlan | SharedInputPlan

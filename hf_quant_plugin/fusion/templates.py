@@ -29,8 +29,8 @@ def make_template(value: object, slots: Mapping[str, object], action: str) -> Te
 
 
 def _is_same_object(value: object, known: object) -> bool:
-    if type(value) is int:
-        return type(known) is int and value == known
+    if type(value) is int or type(value) is torch.device:
+        return type(known) is type(value) and value == known
     return value is known and value is not None and type(value) is not bool
 
 

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from ..cache import install as growing_cache
 from ..compat import experts
 from . import atomic_save, beside_model, distributed, export_format, gguf, peft, registration, remote_code, routing
 from .quantizer import Quantizer
@@ -17,6 +18,7 @@ def install(check_export: export_format.Check) -> None:
     gguf.register()
     distributed.register()
     experts.register()
+    growing_cache.register()
     atomic_save.register()
     remote_code.register()
     peft.register()

@@ -11,6 +11,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
 from .. import fusion
+from ..cache import install as cache
 from ..compat import loader, patches
 from ..compat.call import current_request
 from ..compat.ties import restore_dense_ties
@@ -132,6 +133,8 @@ class Quantizer(HfQuantizer):
         peft.attach(model)
         if self.quantization_config.fuse and not request.is_distributed:
             fusion.fuse(model)
+        if self.quantization_config.kv_bits or (model.device.type == "cpu" and fusion.has_fused_attention(model)):
+            cache.attach(model, self.quantization_config.kv_bits)
         return model
 
     # Loading, on transformers 4 only.
@@ -186,6 +189,7 @@ class Quantizer(HfQuantizer):
     ) -> PreTrainedModel:
         dequantize_layers(model, dtype)
         fusion.unfuse(model)
+        cache.detach(model)
         restore_dense_ties(model)
         self.remove_quantization_config(model)
         registration.remove_notice(model.config)

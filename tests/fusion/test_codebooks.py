@@ -15,7 +15,6 @@ from transformers import DynamicCache, GraniteMoeForCausalLM
 from hf_quant_plugin import fusion
 from hf_quant_plugin.fusion.modules import is_packed
 from hf_quant_plugin.fusion.probe.candidates import looks_like_experts
-from hf_quant_plugin.fusion.runtime import experts
 from hf_quant_plugin.kernels.cpu import fused as native
 from hf_quant_plugin.nn.experts import stack_weights
 from hf_quant_plugin.nn.state import QuantState
@@ -99,10 +98,10 @@ def test_blocks_under_a_packed_head_are_fused_and_agree(llama, layout, int8):
 @pytest.mark.parametrize("int8", [False, True], ids=["exact", "int8"])
 def test_experts_are_fused_and_agree(mixture, layout, int8, caplog):
     fused, plain = make_pair(mixture, layout, int8)
-    assert set(fusion.notes(fused).values()) == {"block", "experts"}
-    with mock.patch.object(experts, "mixture", wraps=experts.mixture) as native_mixture:
+    assert set(fusion.notes(fused).values()) == {"block"}
+    with native_calls() as calls:
         found = decode(fused)
-    assert native_mixture.call_count == 2 * 2  # the prompt's tokens are sorted by expert in torch
+    assert calls["mixture"] == 2 * 3
     assert "unfused" not in caplog.text
     assert relative_error(found, decode(plain)) < (5e-3 if int8 else 1e-5)
 

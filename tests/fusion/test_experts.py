@@ -1,4 +1,4 @@
-"""Mixtures of experts: routing stays the model's own, and what is around it is fused."""
+"""Mixtures of experts: a router of a known formula runs natively, and any other stays the model's own code."""
 
 from unittest import mock
 
@@ -12,7 +12,7 @@ from transformers import GraniteMoeForCausalLM
 
 from hf_quant_plugin import fusion
 from hf_quant_plugin.fusion.probe.candidates import looks_like_experts
-from hf_quant_plugin.fusion.runtime import experts
+from hf_quant_plugin.kernels.cpu import fused as native
 
 pytestmark = pytest.mark.skipif(
     not hasattr(GraniteMoeForCausalLM, "set_experts_implementation"),
@@ -43,21 +43,54 @@ def _parts(model):
 )
 def test_a_block_and_its_experts_are_fused_and_agree(pair, method, changes):
     fused, plain = pair(method=method, **changes)
-    can_fuse = hasattr(_holder(fused), "_is_expert_parallel")  # before that flag, transformers always clamps the index
     refusal = "experts not fused: its code calls clamp, an operation that fusion does not support there"
-    assert _parts(fused) == {"block", "experts" if can_fuse else refusal}
+    assert _parts(fused) == ({"block"} if _can_fuse(fused) else {"block", refusal})
     for ids in (PADDED, PADDED[:1]):
-        with native_calls() as calls, mock.patch.object(experts, "mixture", wraps=experts.mixture) as mixture:
+        with native_calls() as calls:
             assert_close(generate(fused, ids), generate(plain, ids))
-        assert calls["residual"] == 2 * 6
-        assert (mixture.call_count >= 2 * 5) == can_fuse
+        assert (calls["heads"], calls["mixture"]) == (2 * 6, 2 * 6 * _can_fuse(fused))
 
 
-def test_experts_are_fused_whichever_stack_was_packed_first(tmp_path):
-    small_model("olmoe").save_pretrained(tmp_path)
+def _can_fuse(model):
+    return hasattr(_holder(model), "_is_expert_parallel")  # before that flag, transformers always clamps the index
+
+
+_GROUPS = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+ROUTERS = {
+    "softmax, normalised": ("mixtral", {}),
+    "softmax": ("olmoe", {"norm_topk_prob": False}),
+    "a gated shared expert": ("qwen2_moe", {}),
+    "sigmoid, a bias and a shared expert": ("glm4_moe", {"routed_scaling_factor": 1.7, "head_dim": 32}),
+    "groups, outside a fused block": ("deepseek_v3", _GROUPS),
+}
+
+
+@pytest.mark.parametrize("name", ROUTERS)
+def test_a_common_router_runs_natively_and_agrees(tmp_path, name):
+    kind, changes = ROUTERS[name]
+    dense = small_model(kind, initializer_range=0.1, **changes)
+    for key, tensor in dense.state_dict().items():
+        if key.endswith("correction_bias"):
+            tensor.normal_(std=0.2)
+    dense.save_pretrained(tmp_path)
     fused, plain = (quantize(tmp_path, **EXACT, fuse=fuse) for fuse in (True, False))
-    assert ("experts" in _parts(fused)) == hasattr(_holder(fused), "_is_expert_parallel")
-    assert_close(generate(fused), generate(plain))
+    with native_calls() as calls:
+        assert_close(generate(fused), generate(plain), 1e-4)
+    assert calls["mixture"] == 6 * sum(map(looks_like_experts, fused.modules())) * _can_fuse(fused)
+
+
+def test_another_router_is_called_and_its_experts_stay_fused(pair):
+    fused, plain = pair()
+
+    class Capped(type(_mixture(plain).router)):
+        def forward(self, hidden_states):
+            return super().forward(hidden_states.clamp(max=1))
+
+    for block in (*fused.model.layers, *plain.model.layers):
+        block.block_sparse_moe.router.__class__ = Capped
+    with native_calls() as calls, mock.patch.object(native, "mixture", wraps=native.mixture) as mixture:
+        assert_close(generate(fused), generate(plain), 1e-4)
+    assert (calls["residual"], calls["mixture"], mixture.call_count) == (2 * 6, 0, 2 * 6 * _can_fuse(fused))
 
 
 @pytest.mark.parametrize(("kind", "changes"), [("gpt_oss", {}), ("granitemoe", {"intermediate_size": 70})])
@@ -75,6 +108,7 @@ CHANGES = {
     "another activation": lambda model: setattr(_holder(model), "act_fn", nn.Tanh()),
     "a hook on a stack": lambda model: _holder(model).packed_down_proj.register_forward_hook(lambda *c: c[2] * 3),
     "a hook on the experts": lambda model: _holder(model).register_forward_hook(lambda *call: call[2] * 3),
+    "more experts for each token": lambda model: setattr(_mixture(model).router, "top_k", 4),
     "a router write": lambda model: next(p for p in _mixture(model).parameters() if p.shape == (5, 96)).neg_(),
 }
 

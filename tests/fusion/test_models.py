@@ -108,6 +108,14 @@ def test_a_gated_mlp_gets_its_own_activation(tmp_path, activation):
     assert_close(logits(fused), logits(plain))
 
 
+@pytest.mark.parametrize("skipped", ["k_proj", "down_proj"])
+def test_a_layer_that_is_left_dense_stays_in_its_block(pair, skipped):
+    fused, plain = pair(skip=skipped)
+    with native_calls() as calls:
+        assert_close(generate(fused), generate(plain))
+    assert calls["residual"] == 2 * 2 * 6
+
+
 def test_an_assistant_and_embeddings_agree(pair):
     fused, plain = pair()
     assert torch.equal(generate(fused, PADDED[:1], assistant_model=pair(bits=3)[0])[0], generate(plain, PADDED[:1])[0])
@@ -316,6 +324,8 @@ def test_a_model_that_cannot_be_probed_loads_and_says_why(tiny, monkeypatch):
 
 def test_layers_that_share_an_input_are_merged_where_launches_cost(tiny, monkeypatch):
     model, merged = quantize(tiny("bert"), **EXACT), []
+    for block in model.bert.encoder.layer:  # a hook keeps the block from running whole
+        block.output.register_forward_hook(lambda *_: None)
     stock = fusion.runtime.shared_input.ops.linear_many
     monkeypatch.setattr(fusion.dispatch, "launches_are_costly", lambda _: True)
     monkeypatch.setattr(

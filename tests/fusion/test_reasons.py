@@ -47,13 +47,6 @@ def test_probing_warns_of_nothing_and_its_reasons_hide_its_insides(tmp_path, kin
     assert not [note for note in fusion.notes(model).values() if any(word in note.lower() for word in PROBES_WORDS)]
 
 
-def test_a_model_that_needs_sound_says_so(tmp_path):
-    model = load("whisper", tmp_path)
-    assert fusion.notes(model)[model.decoder.layers[0].self_attn.q_proj] == (
-        "attention not fused: fusion supports only models that can run on text alone"
-    )
-
-
 @pytest.mark.skipif(transformers.__version__ < "5", reason="DistilBERT takes no extra arguments on transformers 4")
 @torch.no_grad()
 def test_token_type_ids_that_the_model_ignores_leave_it_fused(tmp_path, caplog):

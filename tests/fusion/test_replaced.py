@@ -174,4 +174,4 @@ def test_probing_leaves_the_callers_profiler_running(folder):
         active = sys.getprofile()
         logits(model)
         assert sys.getprofile() is active
-    assert any(name == "heads" for _, _, name in pstats.Stats(profile).stats)
+    assert any(name in ("_run_chain", "_run_whole") for _, _, name in pstats.Stats(profile).stats)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from hf_quant_plugin.kernels.cpu import fused
+from hf_quant_plugin.kernels.cpu import program, steps
 
 PADDED = torch.tensor([[5, 17, 99, 3, 42, 8, 61], [0, 0, 0, 101, 4, 55, 9]])
 EXACT = {"method": "rtn", "int8_activations": False}
@@ -29,17 +29,18 @@ def assert_close(found, expected, tolerance=2e-5):
 
 @contextmanager
 def native_calls():
-    """Counts the fused calls that really run: "heads" for attention, and "residual" for each half of a block."""
-    counts, heads, branch = Counter(), fused.heads, fused.branch
+    """Counts the steps that really run natively, and the native calls that run them.
 
-    def counted_heads(*args):
-        counts["heads"] += 1
-        return heads(*args)
+    The keys are "heads" for attention, "mlp", "mixture", "residual" for each half of a block, and "calls".
+    """
+    counts, stock = Counter(), program.Program._call
 
-    def counted_branch(x, spec, residual=None, dtype=None):
-        counts["mlp"] += bool(spec.first)
-        counts["residual"] += residual is not None
-        return branch(x, spec, residual, dtype)
+    def counted(self, inputs, x, y, phase, query):
+        stock(self, inputs, x, y, phase, query)
+        counts["calls"] += 1
+        for step in self.steps if y is not None else ():
+            counts[{steps.Attention: "heads", steps.Mlp: "mlp", steps.Mixture: "mixture"}[type(step.body)]] += 1
+            counts["residual"] += step.residual is not None
 
-    with mock.patch.multiple(fused, heads=counted_heads, branch=counted_branch):
+    with mock.patch.object(program.Program, "_call", counted):
         yield counts

@@ -1,7 +1,7 @@
-"""Recognises an attention module, by trying each known formula against what its own code computed.
+"""Recognises attention, by trying each known formula against what the module's own code computed.
 
 There are three nested searches: how the layers and norms make q, k and v; how q and k are rotated; and how the
-scores are scaled, capped and masked.
+scores are scaled, capped, biased and masked.
 """
 
 from collections.abc import Iterator
@@ -9,16 +9,18 @@ from itertools import permutations, product
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
-from ...kernels.cpu.fused import ROTARY_STYLES
+from ...kernels.cpu.steps import ROTARY_STYLES
 from ...structure.nested import agree, map_leaves
-from ..calls import Call, NotFusable, Slots
+from ..calls import NotFusable, Slots
 from ..formulas import apply_rotary, attend_with_weights
 from ..plan import (
     ArgumentNames,
     AttentionPlan,
+    BiasArgument,
+    BiasMethod,
+    CachePlan,
     HeadLayout,
     MethodCall,
     NormPlan,
@@ -26,17 +28,19 @@ from ..plan import (
     RotaryModule,
     RotaryPlan,
     ScorePlan,
-    Template,
+    ZeroBias,
 )
 from ..templates import make_template
-from .attention_run import AttentionRun
-from .candidates import check_matrices_are_packed
+from .arguments import CACHE_PARTS, LENGTH_METHODS, MARK, READ, update_name
+from .module_run import ATTENTION_OPERATIONS, Section
 from .norm import find_norm, scramble
-from .run import OPAQUE_INDEX, ProbeSettings, StubCall
-from .trace import SDPA
+from .run import BATCH, StubCall
+from .trace import BIAS_OPERATIONS, SDPA
 
 _UNKNOWN = "its attention differs from the formulas that fusion supports"
-_LENGTH_METHODS = ("<get_seq_length>", "<get_usable_length>")
+_LENGTH_CALLS = tuple(f"<{name}>" for name in LENGTH_METHODS)
+_UPDATES = {update_name(part): part or None for part in ("", *CACHE_PARTS)}
+_BiasSource = BiasArgument | BiasMethod | ZeroBias | None
 
 
 class _Projection(NamedTuple):
@@ -60,55 +64,64 @@ class _Rotation(NamedTuple):
 
 
 class _Scoring(NamedTuple):
-    """The way to score that gave the module's own output, with the values that the module may also return."""
+    """The way to score that gave the module's own output."""
 
     plan: ScorePlan
-    weights: Tensor
-    keys: Tensor
-    values: Tensor
+    mask_name: str | None
+    bias_source: _BiasSource
+    extras: Slots  # what the module may also return
 
 
-def find_attention(module: nn.Module, call: Call, settings: ProbeSettings) -> AttentionPlan:
-    check_matrices_are_packed(module)
-    try:  # older code cuts the mask to the keys, and newer code refuses a longer one
-        short = AttentionRun(module, call, settings, spare_keys=2)
-    except (RuntimeError, ValueError):
-        short = AttentionRun(module, call, settings, spare_keys=0)
-    plan = _search_formulas(short)
-    _check_long_context(plan, short, AttentionRun(module, call, settings, short.spare_keys, short))
-    return plan
-
-
-def _search_formulas(run: AttentionRun) -> AttentionPlan:
-    _check_structure(run)
-    layout = _find_head_layout(run)
-    for projection in _search_projections(run, layout):
-        for rotation in _search_rotations(run, projection):
-            if scoring := _search_scoring(run, rotation, projection.value):
-                return _make_plan(run, layout, projection, rotation, scoring)
+def read_attention(section: Section) -> tuple[AttentionPlan, Slots]:
+    """Returns the plan, and the values of this run that the module may return beside its output."""
+    _check_structure(section)
+    layout = _find_head_layout(section)
+    for projection in _search_projections(section, layout):
+        for rotation in _search_rotations(section, projection):
+            keys_and_values = _find_keys_and_values(section, rotation.key, projection.value)
+            if keys_and_values and (scoring := _search_scoring(section, rotation.query, *keys_and_values)):
+                return _make_plan(section, layout, projection, rotation, scoring), scoring.extras
     raise NotFusable(_UNKNOWN)
 
 
-def _check_structure(run: AttentionRun) -> None:
-    """Refuses a module whose calls of its children and its cache fit no known formula."""
-    linears, updates = run.calls_of_kind("linear"), run.probe.calls_of("<update>")
-    cache = run.call.get("cache")
-    if len(linears) not in (2, 4) or len(run.calls_of_kind("norm")) > 2:
+def _takes_memory(section: Section, layer: StubCall) -> bool:
+    return agree(layer.input, section.run.call.get("memory"))
+
+
+def _is_cross(section: Section) -> bool:
+    return any(_takes_memory(section, each) for each in section.calls_of_kind("linear"))
+
+
+def _check_structure(section: Section) -> None:
+    """Refuses attention whose calls of its children and its cache fit no known formula."""
+    linears, cache = section.calls_of_kind("linear"), section.run.call.get("cache")
+    updates = [_UPDATES[each.name] for each in section.calls_named(*_UPDATES)]
+    singles = (section.calls_of_kind("rotary"), section.calls_of_kind("bias"), section.calls_named(*_LENGTH_CALLS))
+    if len(linears) not in (2, 4) or len(section.calls_of_kind("norm")) > 2 or max(map(len, singles)) > 1:
         raise NotFusable(_UNKNOWN)
-    if len(run.calls_of_kind("rotary")) > 1 or len(run.probe.calls_of(*_LENGTH_METHODS)) > 1:
-        raise NotFusable(_UNKNOWN)
-    if len(updates) != (0 if cache is None or type(cache) is tuple else 1):
-        raise NotFusable(_UNKNOWN)
-    if not all(agree(each.input, run.call.hidden) for each in linears[:-1]):
+    if not _is_cross(section):
+        allowed: list[list[str | None]] = [[]] if cache is None or type(cache) is tuple else [[None], [CACHE_PARTS[0]]]
+        is_known = updates in allowed and not section.calls_named(MARK, READ)
+    elif cache is None:
+        is_known = True
+    else:
+        marks = [each.args for each in section.calls_named(MARK)]
+        is_known = updates == [CACHE_PARTS[1]] and len(marks) == 1 and marks[0][1] is True
+        is_known = is_known and marks[0][0] is _cache_index(section.calls_named(*_UPDATES)[0])
+    if not is_known:
         raise NotFusable(_UNKNOWN)
 
 
-def _find_head_layout(run: AttentionRun) -> HeadLayout:
+def _cache_index(update: StubCall) -> object:
+    return update.args[2] if len(update.args) > 2 else update.kwargs.get("layer_idx")
+
+
+def _find_head_layout(section: Section) -> HeadLayout:
     """Reads the head size from the first product of q and k, and the numbers of heads from the layers' sizes."""
-    products = run.probe.trace.steps_named(SDPA, "matmul")
+    products = section.trace.steps_named(SDPA, "matmul")
     if not products:
         raise NotFusable(_UNKNOWN)
-    *qkv, output = run.calls_of_kind("linear")
+    *qkv, output = section.calls_of_kind("linear")
     head_dim = products[0].shapes[0][-1]
     query_width, qkv_width = output.input.shape[-1], sum(each.output.shape[-1] for each in qkv)
     heads, key_heads = query_width // head_dim, (qkv_width - query_width) // (2 * head_dim)
@@ -117,30 +130,37 @@ def _find_head_layout(run: AttentionRun) -> HeadLayout:
     return HeadLayout(heads, key_heads, head_dim)
 
 
-def _search_projections(run: AttentionRun, layout: HeadLayout) -> Iterator[_Projection]:
+def _split_heads(x: Tensor, norm: StubCall | None, head_dim: int) -> Tensor:
+    if norm and x.shape[-1] % norm.input.shape[-1] == 0:
+        x = scramble(norm.name, x.unflatten(-1, (-1, norm.input.shape[-1]))).flatten(-2)
+    return x.reshape(BATCH, -1, x.shape[-1] // head_dim, head_dim).transpose(1, 2)
+
+
+def _search_projections(section: Section, layout: HeadLayout) -> Iterator[_Projection]:
     """Yields each order of the layers, with each assignment of the norms to q and k."""
-    norms = [*run.calls_of_kind("norm"), None, None][:2]
+    norms = [*section.calls_of_kind("norm"), None, None][:2]
     widths = [heads * layout.head_dim for heads in (layout.heads, layout.key_heads, layout.key_heads)]
+    is_cross = _is_cross(section)
+    for layers in permutations(section.calls_of_kind("linear")[:-1]):
+        parts = [each.output for each in layers]
+        if not is_cross:
+            parts = list(torch.cat(parts, -1).split(widths, -1))
+        elif [_takes_memory(section, each) for each in layers] != [False, True, True]:
+            continue
+        if [part.shape[-1] for part in parts] != widths:
+            continue
+        for order in permutations(norms):
+            heads = (_split_heads(*each, layout.head_dim) for each in zip(parts, (*order, None), strict=True))
+            yield _Projection(layers, order[0], order[1], *heads)
 
-    def split_heads(x: Tensor, norm: StubCall | None) -> Tensor:
-        if norm and x.shape[-1] % norm.input.shape[-1] == 0:
-            x = scramble(norm.name, x.unflatten(-1, (-1, norm.input.shape[-1]))).flatten(-2)
-        return x.unflatten(-1, (-1, layout.head_dim)).transpose(1, 2)
 
-    for layers in permutations(run.calls_of_kind("linear")[:-1]):
-        query, key, value = torch.cat([each.output for each in layers], -1).split(widths, -1)
-        for query_norm, key_norm in permutations(norms):
-            heads = split_heads(query, query_norm), split_heads(key, key_norm), split_heads(value, None)
-            yield _Projection(layers, query_norm, key_norm, *heads)
-
-
-def _search_rotations(run: AttentionRun, projection: _Projection) -> Iterator[_Rotation]:
+def _search_rotations(section: Section, projection: _Projection) -> Iterator[_Rotation]:
     """Yields each style of rotation, if the module has rotary tables, and then no rotation."""
-    if found := _find_rotary_source(run, projection.value):
+    if not _is_cross(section) and (found := _find_rotary_source(section, projection.value)):
         source, (cos, sin) = found
         tables = {"<cos>": cos, "<sin>": sin}
         if isinstance(source, RotaryModule) and source.covers_all_positions:
-            cos, sin = (each.flatten(0, -2)[run.call.get("positions")] for each in (cos, sin))
+            cos, sin = (each.flatten(0, -2)[section.run.call.get("positions")] for each in (cos, sin))
         rotary_dim = cos.shape[-1]
         if rotary_dim % 2 == 0 and rotary_dim <= projection.key.shape[-1]:
             for style in ROTARY_STYLES:
@@ -150,122 +170,157 @@ def _search_rotations(run: AttentionRun, projection: _Projection) -> Iterator[_R
 
 
 def _find_rotary_source(
-    run: AttentionRun, value: Tensor
+    section: Section, value: Tensor
 ) -> tuple[RotaryArgument | RotaryModule, tuple[Tensor, Tensor]] | None:
     """Returns where the cos and sin tables come from, and the tables of this run."""
-    if calls := run.calls_of_kind("rotary"):
+    run = section.run
+    if calls := section.calls_of_kind("rotary"):
         (rotary,) = calls
         # Its float arguments only lend a dtype and a device, so the values can stand in for any of them.
         arguments = map_leaves((rotary.args, rotary.kwargs), lambda each: value if each.is_floating_point() else each)
-        slots = {**run.call.values, "<value>": value, "<index>": OPAQUE_INDEX, "<total>": run.total}
-        call = make_template(arguments, slots, f"gives {rotary.name}")
+        call = make_template(arguments, {**run.slots, "<value>": value, "<total>": run.total}, f"gives {rotary.name}")
         return RotaryModule(rotary.name, call, run.covers_all_positions(rotary)), rotary.output
     if name := run.call.name_of("rotary"):
         return RotaryArgument(name), run.call.values[name]
     return None
 
 
-def _search_scoring(run: AttentionRun, rotation: _Rotation, value: Tensor) -> _Scoring | None:
-    """Returns the scale, cap and causality that give the input of the output layer, if any do."""
-    keys, values, cache = rotation.key, value, run.call.get("cache")
-    if updates := run.probe.calls_of("<update>"):
-        if not agree(updates[0].args[:2], (keys, values)):
-            return None
-        keys, values = updates[0].output
-    elif type(cache) is tuple:
-        keys, values = torch.cat([cache[0], keys], 2), torch.cat([cache[1], values], 2)
-    mask = run.call.get("mask")
-    if _mask_has_all_rows(run):
-        mask = mask[:, :, run.call.get("cache_position")]
+def _find_keys_and_values(section: Section, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Returns the cached and the new ones together, or None if the cache was given others than these."""
+    cache = section.run.call.get("cache")
+    if updates := section.calls_named(*_UPDATES):
+        return updates[0].output if agree(updates[0].args[:2], (key, value)) else None
+    if type(cache) is tuple:
+        return torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
+    return key, value
 
-    trace = run.probe.trace
-    scales = [value.shape[-1] ** -0.5, *trace.factors()]
+
+def _search_masks(section: Section, keys: int) -> Iterator[tuple[str | None, Tensor | None]]:
+    run = section.run
+    for name in run.call.names_of("mask", "cross_mask"):
+        mask = run.call.values[name]
+        if mask.shape[3] == keys + run.variant.spare_keys:
+            yield name, mask[:, :, run.call.get("cache_position")] if mask.shape[2] != run.tokens else mask
+    yield None, None
+
+
+def _search_biases(section: Section, query: Tensor, keys: int) -> Iterator[tuple[_BiasSource, Tensor | None]]:
+    run = section.run
+    for call in section.calls_of_kind("bias"):
+        lengths = {"<tokens>": run.tokens, "<total>": keys, "<past>": run.past, "<device>": query.device}
+        module, _, method = call.name.rpartition(".")
+        template = make_template((call.args, call.kwargs), {**run.slots, **lengths}, f"gives {method}")
+        yield BiasMethod(module, method, template), call.output
+    for name in run.call.names_of("bias", "cross_bias"):
+        if run.call.values[name].shape[3] == keys:
+            yield BiasArgument(name), run.call.values[name]
+    if section.trace.steps_named("zeros"):
+        yield ZeroBias(), query.new_zeros(1, *query.shape[1:3], keys)
+    yield None, None
+
+
+def _search_scoring(section: Section, query: Tensor, keys: Tensor, values: Tensor) -> _Scoring | None:
+    """Returns the scale, cap, mask and bias that give the input of the output layer, if any do."""
+    trace, count = section.trace, keys.shape[2]
+    scales = [query.shape[-1] ** -0.5, *trace.factors()]
     caps = trace.constants() if trace.steps_named("tanh") else [0.0]
-    causalities = (True, False) if mask is None and run.tokens > 1 else (False,)
-    expected = run.calls_of_kind("linear")[-1].input
-    for scale, cap, is_causal in product(scales, caps, causalities):
-        plan = ScorePlan(scale, cap, is_causal, uses_sdpa=bool(trace.steps_named(SDPA)))
-        attended, weights = attend_with_weights(rotation.query, keys, values, mask, plan)
-        if agree(expected, attended):
-            return _Scoring(plan, weights, keys, values)
+    expected = section.calls_of_kind("linear")[-1].input
+    addends = product(_search_masks(section, count), _search_biases(section, query, count))
+    for ((mask_name, mask), (bias_source, bias)), scale, cap in product(addends, scales, caps):
+        for is_causal in (False, True) if mask is None and query.shape[2] > 1 else (False,):
+            plan = ScorePlan(scale, cap, is_causal, uses_sdpa=bool(trace.steps_named(SDPA)))
+            attended, weights = attend_with_weights(query, keys, values, mask, bias, plan)
+            if agree(expected.reshape(attended.shape), attended):
+                trace.allow_only(ATTENTION_OPERATIONS | BIAS_OPERATIONS if bias_source else ATTENTION_OPERATIONS)
+                is_made_here = isinstance(bias_source, BiasMethod | ZeroBias)
+                extras = {"weights": weights, "keys": keys, "values": values, "bias": bias if is_made_here else None}
+                return _Scoring(plan, mask_name, bias_source, extras)
     return None
 
 
-def _mask_has_all_rows(run: AttentionRun) -> bool:
-    mask = run.call.get("mask")
-    return mask is not None and mask.shape[2] != run.tokens
-
-
 def _make_plan(
-    run: AttentionRun, layout: HeadLayout, projection: _Projection, rotation: _Rotation, scoring: _Scoring
+    section: Section, layout: HeadLayout, projection: _Projection, rotation: _Rotation, scoring: _Scoring
 ) -> AttentionPlan:
-    call, output = run.call, run.calls_of_kind("linear")[-1]
-    results = {
-        "<output>": output.output,
-        "<weights>": scoring.weights,
-        "<keys>": scoring.keys,
-        "<values>": scoring.values,
-    }
+    run, call = section.run, section.run.call
     return AttentionPlan(
         qkv=tuple(each.name for each in projection.layers),
-        output=output.name,
+        output=section.calls_of_kind("linear")[-1].name,
         layout=layout,
-        query_norm=_find_head_norm(run, projection.query_norm),
-        key_norm=_find_head_norm(run, projection.key_norm),
+        query_norm=_find_head_norm(section, projection.query_norm),
+        key_norm=_find_head_norm(section, projection.key_norm),
         rotary=rotation.plan,
+        bias=scoring.bias_source,
         scores=scoring.plan,
         arguments=ArgumentNames(
-            hidden=call.hidden_name,
-            mask=call.name_of("mask"),
+            memory=call.name_of("memory") if _is_cross(section) else None,
+            mask=scoring.mask_name,
             cache=call.name_of("cache"),
             positions=call.name_of("positions"),
             cache_position=call.name_of("cache_position"),
         ),
-        mask_has_all_rows=_mask_has_all_rows(run),
-        cuts_mask=run.spare_keys > 0,
-        cache_length=_describe_length_call(run),
-        cache_update=_describe_update_call(run, rotation, projection.value),
-        result=make_template(run.result, {**results, **call.values}, "returns"),
+        mask_has_all_rows=scoring.mask_name is not None and call.values[scoring.mask_name].shape[2] != run.tokens,
+        cuts_mask=run.variant.spare_keys > 0,
+        cache_length=_describe_length_call(section),
+        cache=_describe_update_call(section, rotation, projection.value),
     )
 
 
-def _find_head_norm(run: AttentionRun, norm: StubCall | None) -> NormPlan | None:
+def _find_head_norm(section: Section, norm: StubCall | None) -> NormPlan | None:
+    run = section.run
     return find_norm(run.module, norm.name, norm.input.shape[-1], run.probe.settings) if norm else None
 
 
-def _describe_length_call(run: AttentionRun) -> MethodCall | None:
-    calls = run.probe.calls_of(*_LENGTH_METHODS)
+def _describe_length_call(section: Section) -> MethodCall | None:
+    calls = section.calls_named(*_LENGTH_CALLS)
     if not calls:
         return None
-    name, args, kwargs, _ = calls[0]
-    slots: Slots = {"<index>": OPAQUE_INDEX, "<tokens>": object()}
+    name, args, kwargs, *_ = calls[0]
+    slots: Slots = {**section.run.probe.indices, "<tokens>": object()}
     if name == "<get_usable_length>":
         # The number of tokens is found by its position, as a layer's index may have the same value.
-        if args[:1] != (run.tokens,):
+        if args[:1] != (section.run.tokens,):
             raise NotFusable("it asks the cache for room for other tokens than its own")
         args = (slots["<tokens>"], *args[1:])
     return MethodCall(name.strip("<>"), make_template((args, kwargs), slots, "gives the cache"))
 
 
-def _describe_update_call(run: AttentionRun, rotation: _Rotation, value: Tensor) -> Template | None:
-    updates = run.probe.calls_of("<update>")
+def _describe_update_call(section: Section, rotation: _Rotation, value: Tensor) -> CachePlan | None:
+    updates = section.calls_named(*_UPDATES)
     if not updates:
         return None
-    slots = {**run.call.values, "<value>": value, "<index>": OPAQUE_INDEX, **rotation.tables, "<key>": rotation.key}
-    return make_template((updates[0].args, updates[0].kwargs), slots, "gives the cache")
+    (update,) = updates
+    slots = {**section.run.slots, "<value>": value, **rotation.tables, "<key>": rotation.key}
+    arguments, index = (make_template(each, slots, "gives the cache") for each in (update[1:3], _cache_index(update)))
+    return CachePlan(_UPDATES[update.name], arguments, index)
 
 
-def _check_long_context(plan: AttentionPlan, short: AttentionRun, long: AttentionRun) -> None:
-    """Refuses a module that has a window or a switch which the short run could not show."""
-    short.probe.trace.check_same_arithmetic(long.probe.trace)
+def check_cached_cross_attention(plan: AttentionPlan, section: Section) -> None:
+    """Checks a run in which the cache already held the keys and values, against the plan of one in which it did not."""
+    assert plan.cache is not None
+    reads, linears = section.calls_named(READ), section.calls_of_kind("linear")
+    if (
+        len(reads) != 1
+        or section.calls_named(*_UPDATES)
+        or [each.name for each in linears] != [plan.qkv[0], plan.output]
+    ):
+        raise NotFusable(_UNKNOWN)
+    norms = [each for each in section.calls_of_kind("norm") if plan.query_norm and each.name == plan.query_norm.module]
+    query = _split_heads(linears[0].output, norms[0] if norms else None, plan.layout.head_dim)
+    scoring = _search_scoring(section, query, *reads[0].output)
+    is_own_layer = make_template(reads[0].args[0], section.run.slots, "gives the cache") == plan.cache.index
+    if not is_own_layer or not scoring or scoring[:3] != (plan.scores, plan.arguments.mask, plan.bias):
+        raise NotFusable(_UNKNOWN)
+
+
+def check_attends_to_all(plan: AttentionPlan, long: Section) -> None:
+    """Refuses attention with a window of its own, which the short run could not show."""
+    run = long.run
+    total = run.memory if plan.arguments.memory else run.total
     # Causal attention with no mask may cut the keys to the number of tokens.
-    allowed = (long.total, long.tokens) if plan.scores.is_causal else (long.total,)
+    allowed = (total, run.tokens) if plan.scores.is_causal else (total,)
     attended = [
         step.shapes[1][-2] if step.name == SDPA else step.shapes[0][-1]
-        for step in long.probe.trace.steps_named(SDPA, "softmax")
+        for step in long.trace.steps_named(SDPA, "softmax")
     ]
-    returned = [each for each in tree_leaves(long.result) if isinstance(each, Tensor)]
-    returned_lengths = {each.shape[2] for each in returned if each.shape[3:] == (plan.layout.head_dim,)}
-    attends_to_all = len(attended) == 1 and attended[0] in allowed
-    if not attends_to_all or returned_lengths - {long.total} or short.probe.call_order() != long.probe.call_order():
+    if len(attended) != 1 or attended[0] not in allowed:
         raise NotFusable("it treats a long context differently, as with a window of its own")

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ...kernels.cpu.backend import MOST_UNSORTED
 from ...kernels.cpu.fused import DTYPES
 from ...nn.experts import QuantExperts
 from ...nn.stack_view import StackView
@@ -21,6 +20,7 @@ from .run import BATCH, Probe, ProbeSettings
 
 _ROLES: tuple[Role, ...] = ("hidden", "experts", "routing_weights")
 _TOKENS = MAGNITUDES * BATCH
+_MANY_TOKENS = 1 << 16
 _EXPERTS_PER_TOKEN = 3
 
 
@@ -72,7 +72,7 @@ def _run(module: nn.Module, call: Call, settings: ProbeSettings, is_long: bool) 
     probe = Probe(MLP_OPERATIONS | {"bmm", "sum"}, settings, is_long)
     copied = _copy_with_stack_stubs(probe, module)
     experts = next(child for child in module.children() if isinstance(child, QuantExperts)).layout.experts
-    tokens = MOST_UNSORTED if is_long else _TOKENS
+    tokens = _MANY_TOKENS if is_long else _TOKENS
     index = torch.randint(experts, (tokens, _EXPERTS_PER_TOKEN), generator=probe.generator, device="cpu")
     values = probe.random(tokens, call.hidden.shape[-1]), index.to(probe.device), probe.random(*index.shape)
     made_up = call.with_values({call.name_of(role) or "": value for role, value in zip(_ROLES, values, strict=True)})

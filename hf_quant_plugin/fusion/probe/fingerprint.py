@@ -10,15 +10,17 @@ from ...compat.experts import unwrapped
 from ...nn.experts import QuantExperts
 from ...nn.stack_view import StackView
 from ..calls import Call
-from ..modules import is_config, is_linear, original_class, own_attributes
+from ..modules import is_config, is_dense_linear, linear_of, original_class, own_attributes
 
 
 def fingerprint_module(module: nn.Module | None, hides_index: bool) -> object:
     """Returns a value that is equal for modules whose probes must come out the same."""
     if module is None:
         return None
-    if is_linear(module):
-        return type(module), module.weight.shape
+    if layer := linear_of(module):  # the runtime checks an adapter, and no plan depends on it
+        return type(layer), layer.weight.shape
+    if type(module) is nn.Linear:
+        return is_dense_linear(module), *map(_fingerprint_value, module._parameters.values())
     if type(module) is QuantExperts:
         return module.layout
     values = {**own_attributes(module), **module._parameters, **module._buffers}
@@ -53,4 +55,4 @@ def fingerprint_sizes(call: Call) -> Hashable:
     mask_has_all_rows = isinstance(mask, Tensor) and mask.shape[2:3] > hidden.shape[1:2]
     first_of_pairs = [value[0] for value in call.values.values() if type(value) is tuple and value]
     widths = [each.shape[-1] for each in (hidden, *first_of_pairs) if isinstance(each, Tensor) and each.ndim]
-    return mask_has_all_rows, *widths
+    return mask_has_all_rows, *widths, *(call.values[name].shape[1:2] for name in call.names_of("bias", "cross_bias"))

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...nn.layer import QuantLayer
 from ..dependencies import ABSENT, Dependencies
-from ..modules import is_config, original_class, own_attributes
+from ..modules import is_adapted, is_config, original_class, own_attributes, walk
 
 _OUR_PACKAGE = __name__.partition(".")[0]
 # Any model's code may call these. transformers wraps some of its own functions with the last two.
@@ -49,7 +49,7 @@ class FunctionRecorder:
     """Follows the Python calls of one thread, while it probes `module`."""
 
     def __init__(self, module: nn.Module) -> None:
-        inside = [each for each in module.modules() if not isinstance(each, QuantLayer)]
+        inside = [each for _, each in walk(module) if not isinstance(each, QuantLayer) and not is_adapted(each)]
         self._classes = list(dict.fromkeys(map(original_class, inside)))
         self._class_files = {base.__module__ for each in self._classes for base in each.__mro__}
         self._own_packages = {_package_of(name) for name in self._class_files}

@@ -1,5 +1,6 @@
 """Recognises a norm."""
 
+from contextlib import suppress
 from itertools import product
 
 import torch
@@ -41,6 +42,14 @@ def find_norm(parent: nn.Module, name: str, width: int, settings: ProbeSettings)
         if agree(output, apply_norm(plan, copied, x)):
             return plan
     raise unknown
+
+
+def computes_a_norm(module: nn.Module, settings: ProbeSettings) -> bool:
+    """Tells a norm that has no parameters from an activation."""
+    probe = Probe(_OPERATIONS, settings, is_long=False)
+    with suppress(NotFusable, RuntimeError):  # the width may be wrong, but an operation is traced before it runs
+        probe.run(probe.copy(module, {}), _call_with(probe.random(BATCH, 1, 8)))
+    return bool(probe.trace.steps_named("mean", "layer_norm", "rms_norm"))
 
 
 def _check_keeps_dtype(module: nn.Module, name: str, width: int, settings: ProbeSettings) -> None:

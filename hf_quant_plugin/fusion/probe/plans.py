@@ -8,24 +8,25 @@ from torch import nn
 
 from ..calls import Call, NotFusable
 from ..dependencies import Dependencies
-from ..plan import Part, Plan
-from .attention import find_attention
-from .block import find_block
+from ..plan import MixturePlan, Part, Plan, ProgramPlan, StepPlan
 from .experts import find_experts
 from .fingerprint import fingerprint_module, fingerprint_sizes
 from .functions import FunctionRecorder, ReplacedFunction
 from .isolation import run_isolated
+from .mixture import find_whole_mixture
 from .mlp import find_mlp
+from .program import find_attention, find_block
 from .run import IndexNeeded, ProbeSettings
 
 _FINDERS: dict[Part, Callable[[nn.Module, Call, ProbeSettings], Plan]] = {
     "block": find_block,
     "attention": find_attention,
-    "MLP": find_mlp,
+    "MLP": lambda *given: ProgramPlan((StepPlan(find_mlp(*given)),)),
+    "mixture": lambda *given: ProgramPlan((StepPlan(MixturePlan("", None, find_whole_mixture(*given))),)),
     "experts": find_experts,
 }
 _MOST_CACHED = 256
-_UNKNOWN = "its code follows no formula that fusion knows"
+UNKNOWN = "its code follows no formula that fusion knows"
 _logger = logging.getLogger(__name__)
 
 
@@ -44,11 +45,11 @@ def find_plan(part: Part, module: nn.Module, call: Call, call_kind: Hashable) ->
     """Probes the module, and never raises. Layers that differ only in their index are probed once."""
     try:
         outcome = _probe_once(part, module, call, call_kind, hides_index=True)
-        if outcome.reason == _UNKNOWN:  # the code may have failed only because it could not read its index
+        if outcome.reason == UNKNOWN:  # the code may have failed only because it could not read its index
             outcome = _probe_once(part, module, call, call_kind, hides_index=False)
     except Exception:  # looking at a module's attributes runs their code too
         _logger.debug("%s could not be inspected.", type(module).__name__, exc_info=True)
-        return Outcome(None, _UNKNOWN, Dependencies())
+        return Outcome(None, UNKNOWN, Dependencies())
     return outcome
 
 
@@ -75,6 +76,6 @@ def _probe(part: Part, module: nn.Module, call: Call, settings: ProbeSettings) -
         reason = str(error)
     except (Exception, IndexNeeded):  # the model's own code may raise anything on made-up values
         _logger.debug("The probe of %s failed.", type(module).__name__, exc_info=True)
-        reason = _UNKNOWN
+        reason = UNKNOWN
     # The original code will run, and may count its calls in a global. That must not start a probe for each token.
     return Outcome(None, reason, recorder.collect(with_constants=False))

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ...nn.layer import QuantLayer
-from ..calls import Call, NotFusable
+from ..calls import Call, NotFusable, Slots
+from ..modules import join
+from ..plan import index_slot
 from .copies import AttributeSnapshot, Stub, copy_module, is_small, make_linear_stub
 from .trace import Trace
 
@@ -34,12 +36,9 @@ class _OpaqueIndex:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __mod__ = __floordiv__ = __truediv__ = _refuse
 
 
-OPAQUE_INDEX = _OpaqueIndex()
-
-
 class ProbeSettings(NamedTuple):
     dtype: torch.dtype  # the model's
-    hides_index: bool  # whether `layer_idx` is replaced by `OPAQUE_INDEX`
+    hides_index: bool  # whether `layer_idx` is replaced by an opaque one
 
 
 class StubCall(NamedTuple):
@@ -49,6 +48,7 @@ class StubCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
+    position: int  # how many steps the trace had by then
 
     @property
     def input(self) -> Tensor:
@@ -65,6 +65,7 @@ class Probe:
         self.generator = torch.Generator().manual_seed(0)
         self.trace = Trace(allowed_operations)
         self.stub_calls: list[StubCall] = []
+        self.indices: Slots = {}  # the opaque `layer_idx` of each submodule that has one
 
     def random(self, *shape: int) -> Tensor:
         if self.is_long:
@@ -85,29 +86,45 @@ class Probe:
                 output = function(*args, **kwargs)
                 # Keep copies, since the module's code may go on to change these in place.
                 kept_args = (*map(_clone_floats, args[:1]), *args[1:])
-                self.stub_calls.append(StubCall(name, kept_args, kwargs, _clone_floats(output)))
+                self.stub_calls.append(StubCall(name, kept_args, kwargs, _clone_floats(output), len(self.trace.steps)))
             return output
 
         return recorded
 
-    def stub_linear(self, name: str, layer: QuantLayer, make_output: Callable[..., Tensor] | None = None) -> Stub:
+    def stub_linear(
+        self, name: str, layer: QuantLayer | nn.Linear, make_output: Callable[..., Tensor] | None = None
+    ) -> Stub:
         """Returns a stub for a linear layer. `make_output` takes a shape, and gives random values by default."""
-        out_features, make = layer.quant.out_features, make_output or self.random
+        out_features = layer.quant.out_features if isinstance(layer, QuantLayer) else len(layer.weight)
+        make = make_output or self.random
         function = self.record_calls(name, lambda x: make(*x.shape[:-1], out_features))
         return make_linear_stub(layer, function, self.random())
 
-    def copy(self, module: nn.Module, stubs: Mapping[str, nn.Module]) -> nn.Module:
-        """Copies a module with random values in all its floats, so that a formula which omits one cannot pass."""
+    def copy(self, module: nn.Module, stubs: Mapping[str, nn.Module], path: str = "") -> nn.Module:
+        """Copies a module with random values in all its floats, so that a formula which omits one cannot pass.
+
+        `stubs` take the place of the submodules at their paths.
+        """
 
         def make_up(real: Tensor) -> Tensor:
             if not real.is_floating_point():
                 return torch.zeros((), dtype=real.dtype, device=self.device).expand(real.shape)
             return self.random(*real.shape) if is_small(real) else self.random().expand(real.shape)
 
-        copied = copy_module(module, make_up, lambda name, child: stubs.get(name) or self.copy(child, {}))
+        def copy_child(name: str, child: nn.Module) -> nn.Module:
+            inner = join(path, name)
+            return stubs[inner] if inner in stubs else self.copy(child, stubs, inner)
+
+        copied = copy_module(module, make_up, copy_child)
         if self.settings.hides_index and type(getattr(module, "layer_idx", None)) is int:
-            vars(copied)["layer_idx"] = OPAQUE_INDEX
+            vars(copied)["layer_idx"] = self.indices[index_slot(path)] = _OpaqueIndex()
         return copied
+
+    def stub_module(self, path: str, module: nn.Module, function: Callable[..., object]) -> nn.Module:
+        """Returns a stub that is a copy, since the code around it may ask what kind of module it has."""
+        stub = self.copy(module, {join(path, name): Stub(_refuse_call) for name in module._modules}, path)
+        vars(stub)["forward"] = self.record_calls(path, function)
+        return stub
 
     def run(self, copied: nn.Module, call: Call) -> object:
         """Runs the copy's own forward under the trace, and returns its result."""
@@ -118,6 +135,10 @@ class Probe:
         if snapshot.has_changed():
             raise NotFusable("it keeps state between calls")
         return result
+
+
+def _refuse_call(*_: object, **__: object) -> NoReturn:
+    raise NotFusable("it calls a layer inside one of its parts directly")
 
 
 def _clone_floats(value: object) -> object:

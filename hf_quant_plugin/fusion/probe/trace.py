@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -18,6 +18,7 @@ from ..calls import NotFusable
 
 SDPA = "scaled_dot_product_attention"
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg"})
+BIAS_OPERATIONS = frozenset({"arange", "ge", "where", "zeros"})
 # These read a tensor's properties, or move its values without changing them.
 _LAYOUT_OPERATIONS = frozenset(
     {"get", "size", "dim", "len", "numel", "stride", "is_contiguous", "is_floating_point"}
@@ -25,6 +26,8 @@ _LAYOUT_OPERATIONS = frozenset(
     | {"getitem", "split", "chunk", "unbind", "cat", "concat", "stack", "expand", "repeat", "repeat_interleave"}
     | {"to", "float", "type", "type_as", "contiguous", "clone", "dropout"}
 )
+# These choose among values, and so take masks and indices. Only the probes that allow them need them.
+_SELECTIONS = frozenset({SDPA, "where", "ge", "gather", "scatter", "masked_fill", "invert", "bool"})
 # Matches the reflected and in-place variants of an operator, such as `rmul` and `itruediv`.
 _OPERATOR_VARIANT = re.compile(r"^[ri]?(?:true)?(add|sub|mul|div|pow|matmul)$")
 
@@ -35,6 +38,20 @@ class Step(NamedTuple):
     name: str
     constants: tuple[float, ...]
     shapes: tuple[tuple[int, ...], ...]
+
+
+def _refuse_operation(name: str) -> NoReturn:
+    raise NotFusable(f"its code calls {name}, an operation that fusion does not support there")
+
+
+def _without_sizes(name: str, constants: tuple[float, ...]) -> tuple[float, ...]:
+    """Leaves out what may differ with the length or the dtype, of the steps that join a causal mask to a bias."""
+    if name not in BIAS_OPERATIONS:
+        return constants
+    is_plain = {"arange": len(constants) == 1, "ge": not constants, "where": all(each < -6e4 for each in constants)}
+    if not is_plain.get(name, True):
+        raise NotFusable("its code does arithmetic on positions or on a boolean mask")
+    return ()
 
 
 class Trace(TorchFunctionMode):
@@ -70,13 +87,24 @@ class Trace(TorchFunctionMode):
         if name in _LAYOUT_OPERATIONS:
             return
         if name not in self.allowed:
-            raise NotFusable(f"its code calls {name}, an operation that fusion does not support there")
+            _refuse_operation(name)
         values = (*args, *kwargs.values())
         tensors = [value for value in values if isinstance(value, Tensor)]
-        if name != SDPA and not all(tensor.is_floating_point() for tensor in tensors):
+        if name not in _SELECTIONS and not all(tensor.is_floating_point() for tensor in tensors):
             raise NotFusable("its code does arithmetic on positions or on a boolean mask")
         constants = tuple(float(value) for value in values if type(value) is int or type(value) is float)
-        self.steps.append(Step(name, constants, tuple(tuple(tensor.shape) for tensor in tensors)))
+        self.steps.append(Step(name, _without_sizes(name, constants), tuple(tuple(each.shape) for each in tensors)))
+
+    def part(self, begin: int, end: int | None) -> "Trace":
+        """Returns a trace of some of the steps."""
+        part = Trace(self.allowed)
+        part.steps = self.steps[begin:end]
+        return part
+
+    def allow_only(self, names: Collection[str]) -> None:
+        for step in self.steps:
+            if step.name not in names:
+                _refuse_operation(step.name)
 
     @contextmanager
     def pause(self) -> Iterator[None]:

@@ -1,149 +1,198 @@
-"""Runs an attention plan, on the caller's own cache."""
+"""Gives an attention step its keys and values.
 
-from typing import Any
+The kernel reads and writes a growing cache in place. Any other cache is given its `update` in the middle of the step.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
-from ...kernels.cpu import fused
-from ..calls import Call, Slots
-from ..formulas import attend_with_sdpa, attend_with_weights
-from ..plan import AttentionPlan, RotaryArgument, RotaryModule
-from ..templates import compile_template, slots_used
-from .norm import Residual, bind_norm
-from .runner import DECLINED, Runner, decline
+from ...cache.layers import Form, GrowingLayer
+from ...cache.packing import read_window
+from ...kernels.cpu import steps
+from ...kernels.cpu.program import AttentionInputs, KeysAndValues, Program, describe_mask
+from ..calls import Slots
+from ..formulas import attend_with_weights
+from ..plan import AttentionPlan, BiasMethod, ZeroBias, step_slot
+from ..templates import compile_template
+from .operands import OperandReader, Operands
+from .steps import bind_attention
 
-_MOST_NATIVE_TOKENS = 4  # for more, torch's blocked attention in fp32 is faster
+_STOCK_UPDATE = DynamicCache.update
+_EXTRAS = ("weights", "keys", "values", "bias")
 
 
-def bind_attention(plan: AttentionPlan, module: nn.Module, call: Call) -> Runner:
-    attention = BoundAttention(plan, module, needs_weights="<weights>" in slots_used(plan.result))
-    hidden, fill_result = plan.arguments.hidden, compile_template(plan.result)
-    return lambda slots: DECLINED if attention.run(slots[hidden], slots) is DECLINED else fill_result(slots)
+class Reservation(NamedTuple):
+    """Rows that the kernel is to write, and that then become part of a cache."""
+
+    layer: GrowingLayer
+    window: KeysAndValues
 
 
 class BoundAttention:
-    """An attention plan with its module's layers. Given a block's `residual`, it also runs the norms and the sum."""
+    """`place` is the step's number, and `returned` names the slots that the module's result is made of."""
 
     def __init__(
-        self, plan: AttentionPlan, module: nn.Module, needs_weights: bool, residual: Residual | None = None
+        self,
+        plan: AttentionPlan,
+        module: nn.Module,
+        residual: steps.Residual | None,
+        place: int,
+        returned: set[str],
+        indices: Slots,
     ) -> None:
-        self.plan, self.needs_weights, self.adds_input = plan, needs_weights, residual is not None
-        before, after, factor = residual or Residual(None, None, 1.0)
-        layout, rotary = plan.layout, plan.rotary
-        self.projection = fused.Heads(
-            before,
-            fused.layers(module, plan.qkv),
-            bind_norm(plan.query_norm, module),
-            bind_norm(plan.key_norm, module),
-            layout.heads,
-            layout.key_heads,
-            layout.head_dim,
-            fused.ROTARY_STYLES.index(rotary.style) if rotary else 0,
-            rotary.rotary_dim if rotary else 0,
-        )
-        self.output = fused.Branch((), 0, fused.layers(module, [plan.output]), None, after, factor)
-        scores = plan.scores
-        self.native_scores = (scores.scale, scores.cap, scores.is_causal, 0.0 if scores.uses_sdpa else torch.nan)
-        self.layer_index = getattr(module, "layer_idx", None)
-        self.mask_name, self.cache_name = plan.arguments.mask, plan.arguments.cache
-        self.fill_update = compile_template(plan.cache_update) if plan.cache_update else None
-        source = rotary.source if rotary else None
-        self.tables_name = source.name if isinstance(source, RotaryArgument) else None
-        self.rotary_module = _BoundRotaryModule(plan, source, module) if isinstance(source, RotaryModule) else None
+        self.plan, self.operands = plan, OperandReader(plan, module)
+        self.is_cross = plan.arguments.memory is not None
+        body = bind_attention(plan, module, steps.PROJECTS_QUERIES if self.is_cross else steps.PROJECTS_ALL)
+        self.step = steps.make_step(body, residual)
+        self._program = Program([self.step])
+        if self.is_cross:
+            self._memory = Program([steps.make_step(bind_attention(plan, module, steps.PROJECTS_KEYS_AND_VALUES))])
+        self._returned = {name: step_slot(name, place) for name in _EXTRAS if step_slot(name, place) in returned}
+        self.must_run_in_parts = bool(self._returned) or isinstance(plan.bias, BiasMethod)
+        self._index: Any = compile_template(plan.cache.index)(indices) if plan.cache else None
+        self._fill_update = compile_template(plan.cache.update) if plan.cache else None
 
-    def run(self, x: Tensor, slots: Slots) -> object:
-        """Puts the results in `slots`. Returns `DECLINED`, with the cache untouched, for an unsuitable input."""
-        plan, layout = self.plan, self.plan.layout
-        batch, tokens, _ = x.shape
-        if not (batch and tokens):
-            return DECLINED
-        mask = slots[self.mask_name] if self.mask_name else None
-        cache: Any = slots[self.cache_name] if self.cache_name else None
-        if mask is not None:
-            if plan.mask_has_all_rows:
-                mask = mask[:, :, slots[plan.arguments.cache_position or ""]]
-            mask_batch, mask_heads, mask_rows, mask_keys = mask.shape
-            if mask_batch not in (1, batch) or mask_heads not in (1, layout.heads) or mask_rows != tokens:
-                return decline("the attention mask does not have one row for each token")
-        key = x.new_empty((batch, layout.key_heads, tokens, layout.head_dim))
-        value = torch.empty_like(key)
-        slots["<key>"], slots["<value>"], slots["<index>"] = key, value, self.layer_index
-        cos = sin = None
-        if plan.rotary:
-            if self.rotary_module:
-                cos, sin = self.rotary_module.make_tables(slots, cache, tokens)
-            else:
-                cos, sin = slots["<cos>"], slots["<sin>"] = slots[self.tables_name or ""]
-            shape = cos.shape
-            if shape != sin.shape or shape[0] not in (1, batch) or shape[1:] != (tokens, plan.rotary.rotary_dim):
-                return decline("the rotary tables do not have one row for each token")
+    def check(self, x: Tensor, slots: Slots) -> None:
+        """Raises `ValueError` now, and not once a cache has changed, if the step cannot run in parts."""
+        self._program.bind()
+        if self.is_cross:
+            self._memory.bind()
+            self._read_memory(x, slots)
+
+    # In one call.
+
+    def find_rows(
+        self, x: Tensor, operands: Operands, slots: Slots
+    ) -> tuple[AttentionInputs, Reservation | None] | None:
+        """Returns the kernel's inputs, or None if the step must run in parts. It adds nothing to any cache."""
+        plan = self.plan
+        if plan.arguments.cache is None and not self.is_cross:
+            self._check_columns(operands, x.shape[1])
+            return (*operands, None), None
+        if plan.cache is None:
+            return None
+        if self.is_cross:
+            is_cached = slots[plan.arguments.cache or ""].is_updated.get(self._index)
+            rows, reservation = self._cached_memory(x, slots) if is_cached else None, None
+        else:
+            reservation = self._reserve(x, x.shape[1], slots)
+            rows = reservation.window if reservation else None
+        if rows is None:
+            return None
+        self._check_columns(operands, rows.end - rows.begin)
+        return (*operands, rows), reservation
+
+    def _cache(self, slots: Slots) -> Any:
+        cache, part = slots[self.plan.arguments.cache or ""], self.plan.cache and self.plan.cache.part
+        return getattr(cache, part) if part else cache
+
+    def _reserve(self, x: Tensor, tokens: int, slots: Slots) -> Reservation | None:
+        cache, index, layout = self._cache(slots), self._index, self.plan.layout
+        if type(cache).update is not _STOCK_UPDATE or "update" in vars(cache) or type(index) is not int:
+            return None
+        layer = cache.layers[index] if index < len(cache.layers) else None
+        if not isinstance(layer, GrowingLayer):
+            return None
+        form = Form(x.shape[0], layout.key_heads, layout.head_dim, x.dtype, x.device)
+        window = layer.reserve((form, form), tokens)
+        return Reservation(layer, window) if window else None
+
+    def _check_columns(self, operands: Operands, keys: int) -> None:
+        """The original code raises here too."""
+        for mask, may_be_longer in ((operands.mask, self.plan.cuts_mask), (operands.bias, False)):
+            if mask and mask[-1] > keys and not (may_be_longer or self.plan.scores.is_causal):
+                raise RuntimeError(f"The attention mask has {mask[-1]} columns, and there are only {keys} keys.")
+
+    # Cross attention.
+
+    def _read_memory(self, x: Tensor, slots: Slots) -> Tensor:
+        memory = slots[self.plan.arguments.memory or ""]
+        if len(memory) != len(x) or not memory.shape[1] or memory.dtype != x.dtype:
+            raise ValueError("the encoder's output has another batch size or dtype than the decoder's input")
+        return memory
+
+    def _cached_memory(self, x: Tensor, slots: Slots) -> KeysAndValues:
+        if reservation := self._reserve(x, 0, slots):
+            return reservation.window
+        layer = self._cache(slots).layers[self._index]
+        return KeysAndValues.of(layer.keys, layer.values)
+
+    def _find_memory_rows(self, x: Tensor, slots: Slots) -> KeysAndValues:
+        """Projects the encoder's output, unless the cache has it already."""
+        is_updated = slots[self.plan.arguments.cache or ""].is_updated if self.plan.cache else {}
+        if is_updated.get(self._index):
+            return self._cached_memory(x, slots)
+        memory = self._read_memory(x, slots)
+        rows = self._project(self._memory, memory, Operands(None, None, None), None, slots)
+        is_updated[self._index] = True
+        return rows if isinstance(rows, KeysAndValues) else KeysAndValues.of(*rows)
+
+    # In parts.
+
+    def run_in_parts(self, x: Tensor, y: Tensor, operands: Operands, slots: Slots) -> None:
+        layout = self.plan.layout
+        query = x.new_empty((*x.shape[:2], layout.heads * layout.head_dim), dtype=torch.float32)
+        rows: KeysAndValues | tuple[Tensor, Tensor]
+        if self.is_cross:
+            rows = self._find_memory_rows(x, slots)
+            self._program.project(x, (None, None, None, rows), query)
+        else:
+            rows = self._project(self._program, x, operands, query, slots)
+        keys = rows.end - rows.begin if isinstance(rows, KeysAndValues) else rows[0].shape[2]
+        extras: Slots = {}
+        if isinstance(self.plan.bias, BiasMethod):
+            extras["bias"] = self.operands.compute_bias(slots["<self>"], keys, slots)
+            operands = operands._replace(bias=describe_mask(extras["bias"]))
+        elif isinstance(self.plan.bias, ZeroBias):
+            extras["bias"] = x.new_zeros(1, layout.heads, x.shape[1], keys)
+        self._check_columns(operands, keys)
+        if "weights" in self._returned or not self._attend_natively(x, y, operands, query, rows):
+            extras["weights"] = self._attend_in_torch(x, y, operands, query, rows)
+        if "keys" in self._returned or "values" in self._returned:
+            extras["keys"], extras["values"] = self._as_tensors(rows, x.dtype)
+        slots.update({slot: extras[name] for name, slot in self._returned.items()})
+
+    def _project(
+        self, program: Program, x: Tensor, operands: Operands, query: Tensor | None, slots: Slots
+    ) -> KeysAndValues | tuple[Tensor, Tensor]:
+        """Adds the keys and values of `x` to the cache, and returns all those to attend to."""
+        plan, (batch, tokens, _) = self.plan, x.shape
+        if reservation := self._reserve(x, tokens, slots) if plan.cache else None:
+            program.project(x, (operands.tables, None, None, reservation.window), query)
+            reservation.layer.commit(reservation.window, tokens)
+            return reservation.window
+        key, value = (x.new_empty((batch, plan.layout.key_heads, tokens, plan.layout.head_dim)) for _ in range(2))
+        program.project(x, (operands.tables, None, None, KeysAndValues.of(key, value)), query)
+        if self._fill_update:
+            args, kwargs = self._fill_update({**slots, "<key>": key, "<value>": value})
+            return self._cache(slots).update(*args, **kwargs)
+        if plan.arguments.cache:
+            past_keys, past_values = slots[plan.arguments.cache]
+            return torch.cat([past_keys, key], 2), torch.cat([past_values, value], 2)
+        return key, value
+
+    def _attend_natively(
+        self, x: Tensor, y: Tensor, operands: Operands, query: Tensor, rows: KeysAndValues | tuple[Tensor, Tensor]
+    ) -> bool:
         try:
-            query = fused.heads(x, self.projection, cos, sin, key, value)
-        except ValueError as error:  # the kernel checks its tensors before it starts
-            return decline(error)
-
-        if self.fill_update:
-            args, kwargs = self.fill_update(slots)
-            key, value = cache.update(*args, **kwargs)
-        elif cache is not None:
-            key, value = torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
-        slots["<keys>"], slots["<values>"] = key, value
-        if mask is not None and not plan.cuts_mask and mask_keys > key.shape[2]:  # the original code raises here too
-            raise RuntimeError(f"The attention mask has {mask_keys} columns, and there are only {key.shape[2]} keys.")
-
-        # The cache has changed, so the call can no longer be declined. Torch takes whatever the kernel does not.
-        attended = None
-        if tokens <= _MOST_NATIVE_TOKENS and not self.needs_weights:
-            try:  # noqa: SIM105 (`suppress` would cost three Python calls for each block and token)
-                attended = fused.attend(query, key, value, mask, *self.native_scores)
-            except ValueError:  # such as a mask that broadcasts over the keys, or a cache that returns fp64
-                pass
-        if attended is None:
-            attended = self._attend_in_torch(query, key, value, mask, slots, x.dtype)
-        slots["<output>"] = fused.branch(attended, self.output, x if self.adds_input else None, x.dtype)
-        return None
+            window = rows if isinstance(rows, KeysAndValues) else KeysAndValues.of(*rows)
+            self._program.finish_from_query(x, y, (*operands, window), query)
+        except ValueError:  # such as a mask that broadcasts over the keys, or a cache that returns fp64
+            return False
+        return True
 
     def _attend_in_torch(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, slots: Slots, dtype: torch.dtype
+        self, x: Tensor, y: Tensor, operands: Operands, query: Tensor, rows: KeysAndValues | tuple[Tensor, Tensor]
     ) -> Tensor:
-        scores = self.plan.scores
-        if not scores.cap and not self.needs_weights and (scores.uses_sdpa or _is_finite(query, key, value, mask)):
-            return attend_with_sdpa(query, key, value, mask, scores)
-        attended, weights = attend_with_weights(query, key, value, mask, scores)
-        if self.needs_weights:
-            slots["<weights>"] = weights.to(dtype)
-        return attended
+        """Returns the attention weights."""
+        scores, heads = self.plan.scores, query.unflatten(-1, (self.plan.layout.heads, -1)).transpose(1, 2)
+        mask, bias = (each[0] if each else None for each in (operands.mask, operands.bias))
+        attended, weights = attend_with_weights(heads, *self._as_tensors(rows, x.dtype), mask, bias, scores)
+        self._program.finish_from_result(x, y, attended)
+        return weights.to(x.dtype)
 
-
-def _is_finite(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether every value is finite and every query sees a key, so that SDPA has no NaN to turn into zeros."""
-    if mask is not None and not mask[..., : key.shape[2]].amax(-1).isfinite().all():
-        return False
-    return all(each.sum(dtype=torch.float32).isfinite() for each in (query, key, value))
-
-
-class _BoundRotaryModule:
-    """Calls the submodule from which older attention code gets its rotary tables."""
-
-    def __init__(self, plan: AttentionPlan, source: RotaryModule, attention: nn.Module) -> None:
-        self.module, self.fill_call = attention.get_submodule(source.name), compile_template(source.call)
-        self.positions_name = plan.arguments.positions if source.covers_all_positions else None
-        length = plan.cache_length
-        self.length_call = (length.method, compile_template(length.arguments)) if length else None
-
-    def make_tables(self, slots: Slots, cache: object, tokens: int) -> tuple[Tensor, Tensor]:
-        """Returns cos and sin for this call's tokens."""
-        slots["<tokens>"] = tokens
-        past = cache[0].shape[2] if type(cache) is tuple else 0
-        if self.length_call:
-            method, fill_arguments = self.length_call
-            args, kwargs = fill_arguments(slots)
-            past = getattr(cache, method)(*args, **kwargs)
-        slots["<total>"] = past + tokens
-        args, kwargs = self.fill_call(slots)
-        cos, sin = slots["<cos>"], slots["<sin>"] = self.module(*args, **kwargs)
-        if self.positions_name:
-            positions = slots[self.positions_name]
-            return cos.flatten(0, -2)[positions], sin.flatten(0, -2)[positions]
-        return cos, sin
+    def _as_tensors(self, rows: KeysAndValues | tuple[Tensor, Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return read_window(rows, self.plan.layout.head_dim, dtype) if isinstance(rows, KeysAndValues) else rows

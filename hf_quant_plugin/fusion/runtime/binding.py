@@ -5,23 +5,16 @@ from collections.abc import Callable
 from torch import nn
 
 from ..calls import Call
-from ..plan import AttentionPlan, BlockPlan, ExpertsPlan, MlpPlan, Plan, SharedInputPlan
-from .attention import bind_attention
-from .block import bind_block
-from .experts import bind_experts
-from .mlp import bind_mlp, bind_mlp_on_gpu
+from ..plan import ExpertsPlan, Plan, ProgramPlan, SharedInputPlan
+from .experts import bind_experts_alone
+from .gpu_mlp import bind_mlp_on_gpu
+from .program import bind_program
 from .runner import Runner
 from .shared_input import bind_shared_input
 
 _Binders = dict[type, Callable[..., Runner | None]]
-_ON_CPU: _Binders = {
-    BlockPlan: bind_block,
-    AttentionPlan: bind_attention,
-    MlpPlan: bind_mlp,
-    ExpertsPlan: bind_experts,
-    SharedInputPlan: bind_shared_input,
-}
-_ON_GPU: _Binders = {MlpPlan: bind_mlp_on_gpu, SharedInputPlan: bind_shared_input}
+_ON_CPU: _Binders = {ProgramPlan: bind_program, ExpertsPlan: bind_experts_alone, SharedInputPlan: bind_shared_input}
+_ON_GPU: _Binders = {ProgramPlan: bind_mlp_on_gpu, SharedInputPlan: bind_shared_input}
 
 
 def bind_plan(plan: Plan, module: nn.Module, call: Call) -> Runner | None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...kernels import cpu
 from ...kernels.cpu import fused
 from ...tensor.groups import row_slabs
+from ..modules import runs_stock_linear
 from .obstacles import find_fault_for_kernel
 
 _MOST_NATIVE_ROWS = 16
@@ -27,7 +28,7 @@ def multiply_dense_head(x: Tensor, head: nn.Linear) -> Tensor | None:
     if type(x) is not Tensor or x.dtype not in (torch.float16, torch.bfloat16) or not x.is_cpu:
         return None
     weight, bias = head.weight, head.bias
-    if x.layout != torch.strided or x.is_nested or not _is_readable(weight, x.dtype) or not _runs_stock_code():
+    if x.layout != torch.strided or x.is_nested or not _is_readable(weight, x.dtype) or not runs_stock_linear():
         return None
     if x.shape[-1:] != weight.shape[1:] or not weight.numel():
         return None
@@ -42,12 +43,6 @@ def _is_readable(tensor: Tensor, dtype: torch.dtype) -> bool:
     return (
         type(tensor) is nn.Parameter and tensor.dtype == dtype and tensor.is_cpu and not find_fault_for_kernel(tensor)
     )
-
-
-def _runs_stock_code() -> bool:
-    """Whether `nn.Linear.forward`, and the function that it calls, are still torch's own."""
-    is_stock_forward = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
-    return is_stock_forward and nn.functional.linear is torch._C._nn.linear
 
 
 def _multiply_in_fp32_slabs(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

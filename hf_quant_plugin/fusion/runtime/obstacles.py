@@ -13,7 +13,8 @@ from ...kernels.cpu import fused
 from ...nn.convert import QuantConv1D, QuantLinear
 from ...nn.experts import QuantExperts
 from ...nn.layer import QuantLayer
-from ..modules import is_packed, original_class
+from ..modules import is_adapted, is_packed, original_class
+from .adapters import find_adapter_obstacle
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 # What calling a packed layer runs. No probe runs these, as it has stubs in place of the layers.
@@ -49,6 +50,8 @@ def find_interception(module: nn.Module) -> str | None:
             return f"{name} has a hook"
         if inner.training:
             return f"{name} is in training mode"
+        if is_adapted(inner) and (obstacle := find_adapter_obstacle(inner)):
+            return f"{name} {obstacle}"
         if method := _find_overridden_method(inner):
             return f"{name} has its own {method}"
     return None
@@ -71,7 +74,7 @@ def find_changed_class(module: nn.Module) -> str | None:
     """
     for inner in module.modules():
         kind = type(inner)
-        if inner is not module and kind.__call__ is not nn.Module.__call__:
+        if inner is not module and kind.__call__ is not nn.Module.__call__ and kind is not nn.ParameterDict:
             changed = ["__call__"]
         elif is_packed(inner):
             changed = [name for name in LAYER_METHODS if getattr(kind, name) not in _STOCK_METHODS]

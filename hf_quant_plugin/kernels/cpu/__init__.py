@@ -36,5 +36,6 @@ try:
 except (ImportError, OSError, AttributeError) as error:
     _C, UNAVAILABLE = None, str(error)
 
-ISAS: tuple[str, ...] = _C.ISAS if _C else ()  # the instruction sets that this CPU runs, best first
+ISAS: tuple[str, ...] = tuple(_C.ISAS) if _C else ()  # the instruction sets that this CPU runs, best first
+FAILED_ISAS: tuple[str, ...] = tuple(_C.FAILED_ISAS) if _C else ()  # those that disagree with the portable kernel
 isa = 0  # the index of the one in use

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...log import warn_once
 from .. import cpu, reference
 from ..interface import SLOW_PATH, Backend
 from ..resident import ResidentWeight, from_stream
@@ -12,10 +13,15 @@ from .tiles import to_tiles
 # With exact activations and more rows than this, torch's matmul on dequantized slabs is faster.
 _MOST_EXACT_ROWS = 32
 # Up to this many rows, sorting them by expert costs more than reading an expert twice now and then.
-MOST_UNSORTED = 16
+_MOST_UNSORTED = 16
 
 
 def _unavailable() -> str | None:
+    if cpu.FAILED_ISAS:
+        warn_once(
+            f"the {cpu.FAILED_ISAS[0]} kernel gives wrong results on this machine, so the slower {cpu.ISAS[0]} kernel "
+            "runs. Reinstall hf_quant_plugin with another C compiler, and report this with the name of your CPU."
+        )
     if cpu.ISAS:
         return None
     return (
@@ -55,35 +61,17 @@ def input_grad(grad: Tensor, w: ResidentWeight) -> Tensor:
 
 def expert_linear(x: Tensor, w: ResidentWeight, index: Tensor, height: int, int8: bool) -> Tensor:
     experts = w.out_features // height
-    if not (w.is_tiled and x.dtype in cpu.DTYPE_CODES and (int8 or len(x) <= MOST_UNSORTED)):
+    if not (w.is_tiled and x.dtype in cpu.DTYPE_CODES and (int8 or len(x) <= _MOST_UNSORTED)):
         # Of an offloaded stack, this repacks only the chosen experts.
         return by_expert(x, index, experts, lambda part, e: linear(part, one_expert(w, e, height), None, int8))
     count, order = len(checked_choices(index, experts)), None
-    if count > MOST_UNSORTED:
+    if count > _MOST_UNSORTED:
         index, order = index.sort(stable=True)
         x = x[order]
     y = x.new_empty((count, height))
     call = (index.long().contiguous(), x.contiguous(), y, count, cpu.DTYPE_CODES[x.dtype], int8)
     cpu._C.experts(cpu.isa, torch.get_num_threads(), w, height, *call)
     return y if order is None else torch.empty_like(y).index_copy_(0, order, y)
-
-
-def mixture(
-    x: Tensor,
-    index: Tensor,
-    routing_weights: Tensor,
-    first: ResidentWeight,
-    last: ResidentWeight,
-    experts: int,
-    activation: int,
-    int8: bool,
-) -> Tensor:
-    """Adds up the MLPs of each token's experts. `index` and `routing_weights` are `[tokens, chosen]`."""
-    y = x.new_empty((len(x), last.out_features // experts))
-    stacks = (first, first.out_features // experts, last, last.out_features // experts)
-    tensors = (index.contiguous(), routing_weights.contiguous(), x.contiguous(), y)
-    cpu._C.mixture(cpu.isa, torch.get_num_threads(), *stacks, activation, int8, *index.shape, *tensors)
-    return y
 
 
 BACKEND = Backend(

@@ -9,10 +9,12 @@ from support.models import logits, quantize, relative_error
 
 from hf_quant_plugin import export, report
 from hf_quant_plugin.formats import exporters
+from hf_quant_plugin.fusion.plan import MlpPlan
+from hf_quant_plugin.fusion.runtime.steps import bind_mlp
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.backends import BACKENDS
 from hf_quant_plugin.kernels.cpu import backend as cpu_backend
-from hf_quant_plugin.kernels.cpu import fused
+from hf_quant_plugin.kernels.cpu import program, steps
 from hf_quant_plugin.kernels.experts import expert_linear
 from hf_quant_plugin.kernels.triton import backend as gpu_backend
 from hf_quant_plugin.methods import METHODS
@@ -80,7 +82,7 @@ def test_every_kernel_refuses_it(models):
         lambda: cpu_backend.linear(x, w, None, False),
         lambda: cpu._C.rows(0, 1, w, torch.tensor([0]), torch.empty(1, 96), 1),
         lambda: cpu_backend.mixture(x, torch.zeros(2, 1).long(), torch.ones(2, 1), w, w, 1, 0, False),
-        lambda: fused.branch(x, fused.Branch((), 0, fused.layers(attention, ["o_proj"]))),
+        lambda: program.Program([steps.make_step(bind_mlp(MlpPlan(("o_proj",), "relu", "o_proj"), attention))]).bind(),
         lambda: gpu_backend.products(x, [w], [None]),
         lambda: gpu_backend.dequantize(w, torch.float32),
     ):

@@ -22,9 +22,7 @@ HQ_INLINE int32_t dots_seed(int32_t low, int32_t high, int code_bits, int bits) 
 }
 HQ_INLINE dots dots_start(int32_t seed) { return _mm256_set1_epi32(seed); }
 HQ_INLINE dots dots_add(dots sums, bytes codes, const int8_t *four, int bits) {
-    int32_t word;
-    memcpy(&word, four, 4);
-    __m256i x = _mm256_set1_epi32(word);
+    __m256i x = _mm256_set1_epi32(four_bytes(four));
     if (bits == 8) {
         codes = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
         x = _mm256_sign_epi8(x, codes);
@@ -50,5 +48,6 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 #pragma clang attribute pop
 #endif
 
-const hq_isa hq_avx2 = {"avx2", prepare, multiply, dense_row, search, VECTOR_ROUTINES};
+const hq_products hq_avx2_products = {prepare, multiply, dense_row, search};
+const hq_vectors hq_avx2_vectors = VECTOR_ROUTINES;
 #endif

@@ -32,10 +32,16 @@
 #define HQ_X86 1
 /* Windows does not align the stack for the wider registers that a compiler may spill. */
 #if !defined(_WIN32) && (__GNUC__ >= 9 || __clang_major__ >= 10)
-#define HQ_VNNI 1
+#define HQ_AVX512 1
+#endif
+#if defined(__GNUC__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+#define HQ_AVX_VNNI 1
 #endif
 #elif defined(__aarch64__) && defined(__GNUC__)
 #define HQ_ARM 1
+#if __GNUC__ >= 10 || __clang_major__ >= 14
+#define HQ_I8MM 1
+#endif
 #endif
 
 /* Expands `call(bits)` with a constant, so that each width gets straight-line code. */
@@ -52,6 +58,11 @@
     }
 
 typedef enum { HQ_F32, HQ_F16, HQ_BF16 } hq_dtype;
+
+typedef struct {
+    void *data; /* NULL when absent */
+    hq_dtype dtype;
+} hq_floats;
 
 typedef enum { HQ_LEVELS_INTEGER, HQ_LEVELS_TABLE, HQ_LEVELS_E4M3 } hq_level_kind;
 typedef enum { HQ_SCALE_FLOAT, HQ_SCALE_INT8, HQ_SCALE_NIBBLES, HQ_SCALE_E4M3, HQ_SCALE_E8M0, HQ_SCALE_TABLE } hq_scale_code;
@@ -112,6 +123,13 @@ typedef struct {
     const float *scale_shift;    /* [tiles][8] */
 } hq_weight;
 
+/* LoRA adds scale * x a' b' to a product. A rank of 0 is no adapter. */
+typedef struct {
+    int64_t rank;
+    hq_floats a, b; /* [rank][in] and [out][rank] */
+    float scale;
+} hq_adapter;
+
 typedef struct {
     int64_t rows;
     hq_dtype dtype;   /* of x and y */
@@ -121,6 +139,8 @@ typedef struct {
     int int8;         /* round x to int8, in runs of up to 64 inputs within a group */
     hq_dtype bias_dtype; /* hq_linear takes these two as `dtype` and `out` */
     int64_t y_width;
+    hq_adapter adapter;     /* only with fp32 x and y */
+    const float *adapter_x; /* x with its inputs in the model's order, which may not be the weight's */
 } hq_call;
 
 /* The signature of torch_parallel_for. With `run` NULL, work stays on the calling thread. */
@@ -131,15 +151,18 @@ typedef struct {
 } hq_pool;
 
 typedef struct hq_isa hq_isa;
+#define HQ_MOST_ISAS 4 /* on one CPU */
 
 /* The instruction sets that this CPU runs, best first; NULL past the last. */
 const hq_isa *hq_isa_at(int index);
 const char *hq_isa_name(const hq_isa *isa);
+/* Whether an instruction set gives the portable kernel's results on some small problems. */
+int hq_agrees_with_portable(const hq_isa *isa);
 
 /* Each returns NULL, or what went wrong. */
 const char *hq_linear(const hq_isa *isa, hq_pool pool, const hq_weight *w, const hq_call *call);
-/* Up to HQ_MOST_LAYERS products with as many rows and inputs, in one round of the pool. */
-#define HQ_MOST_LAYERS 3
+/* Up to HQ_MOST_PRODUCTS products with as many inputs, in one round of the pool. */
+#define HQ_MOST_PRODUCTS 8
 const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *weights, const hq_call *calls, int count);
 const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,
                     float *dense);
@@ -160,6 +183,7 @@ const char *hq_search(const hq_isa *isa, hq_pool pool, const hq_search_job *job)
 
 HQ_INLINE int64_t hq_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 HQ_INLINE int64_t hq_min(int64_t a, int64_t b) { return a < b ? a : b; }
+HQ_INLINE int64_t hq_max(int64_t a, int64_t b) { return a > b ? a : b; }
 HQ_INLINE int64_t hq_dtype_size(hq_dtype dtype) { return dtype == HQ_F32 ? 4 : 2; }
 
 #endif

@@ -4,25 +4,24 @@
 
 #include <string.h>
 
-#include "fused.h"
+#include "program.h"
 
 /* Sizes stay far enough below 2^31 for int32 positions, and their products below 2^63. */
 #define MAX_SIZE ((int64_t)1 << 28)
-#define MAX_ISAS 4
 
 /* Set at import, and only read after that. */
-static const hq_isa *isas[MAX_ISAS];
+static const hq_isa *isas[HQ_MOST_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
 enum {
-    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, INPUT_ORDER, BIAS, INT8, UNIFORM, TRELLIS, EXTRA,
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, WEIGHT, INPUT_ORDER, BIAS, INT8, UNIFORM, TRELLIS, EXTRA,
     /* The fields of a weight: the tensors that a codebook may add, its other tensors, then the rest. */
     GROUP_OFFSET, SUPER_SCALE, SUPER_OFFSET, SCALE_SHIFT, COLUMN_SCALE,
     QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, CODEBOOK, NAME_COUNT
 };
 static const char *const spellings[NAME_COUNT] = {
-    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "input_order", "bias", "int8_activations", "uniform",
-    "trellis", "extra", "group_offset", "super_scale", "super_offset", "scale_shift", "column_scale",
+    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "weight", "input_order", "bias", "int8_activations",
+    "uniform", "trellis", "extra", "group_offset", "super_scale", "super_offset", "scale_shift", "column_scale",
     "qweight", "scale", "zero_point", "input_scale", "out_features", "in_features", "bits", "group_size", "gain", "codebook"};
 static PyObject *names[NAME_COUNT];
 
@@ -169,6 +168,14 @@ static PyObject *use_pool(PyObject *module, PyObject *address) {
     return finish(NULL);
 }
 
+#include "module_floats.h"
+
+#include "module_watch.h"
+
+#include "module_steps.h"
+
+#include "module_program.h"
+
 #include "module_fused.h"
 
 #include "module_experts.h"
@@ -184,9 +191,8 @@ static PyMethodDef methods[] = {
     {"repack", FAST(repack), "Converts between the bit stream and tiles."},
     {"mixture", FAST(mixture), "Writes the weighted sum of each token's experts into y."},
     {"normed", FAST(normed), "Writes a norm of x into y."},
-    {"branch", FAST(branch), "Writes an MLP, or one layer, with its norms and residual into y."},
-    {"heads", FAST(heads), "Writes the queries, keys and values of x."},
-    {"attend", FAST(attend), "Writes attention's heads into y."},
+    {"bind", bind_steps, METH_O, "Returns a program for a tuple of steps."},
+    {"run", FAST(run), "Runs a program, and returns True; or returns False if it must be bound again."},
     {"dense", FAST(dense), "Writes x @ weight.T + bias into y, for a dense weight."},
     {"add_codebook", FAST(add_codebook), "Describes a codebook to the kernel."},
     {"add_trellis", FAST(add_trellis), "Gives the kernel the levels of one width of trellis codes."},
@@ -198,15 +204,28 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_cpu", .m_size = -1, .m_methods = methods};
 
+/* Fills `isas` with the instruction sets that run and pass their test, and lists the names of those that pass and fail. */
+static int find_isas(PyObject *module) {
+    PyObject *passed = PyList_New(0), *failed = PyList_New(0);
+    int is_done = passed && failed;
+    isa_count = 0;
+    for (int i = 0; is_done && hq_isa_at(i); i++) {
+        const int agrees = hq_agrees_with_portable(hq_isa_at(i));
+        PyObject *name = PyUnicode_FromString(hq_isa_name(hq_isa_at(i)));
+        is_done = name && PyList_Append(agrees ? passed : failed, name) == 0;
+        Py_XDECREF(name);
+        if (agrees) isas[isa_count++] = hq_isa_at(i);
+    }
+    is_done = is_done && PyModule_AddObjectRef(module, "ISAS", passed) == 0 && PyModule_AddObjectRef(module, "FAILED_ISAS", failed) == 0;
+    Py_XDECREF(passed);
+    Py_XDECREF(failed);
+    return is_done;
+}
+
 PyMODINIT_FUNC PyInit__cpu(void) {
     for (int i = 0; i < NAME_COUNT; i++)
         if (!(names[i] = PyUnicode_InternFromString(spellings[i]))) return NULL;
-    for (isa_count = 0; isa_count < MAX_ISAS && (isas[isa_count] = hq_isa_at(isa_count));) isa_count++;
-    PyObject *isa_names = PyTuple_New(isa_count);
-    if (!isa_names) return NULL;
-    for (int i = 0; i < isa_count; i++) PyTuple_SetItem(isa_names, i, PyUnicode_FromString(hq_isa_name(isas[i])));
-    PyObject *module = PyErr_Occurred() ? NULL : PyModule_Create(&definition);
-    if (module && PyModule_AddObjectRef(module, "ISAS", isa_names) < 0) Py_CLEAR(module);
-    Py_DECREF(isa_names);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !find_isas(module)) Py_CLEAR(module);
     return module;
 }

@@ -30,24 +30,27 @@ static PyObject *experts(PyObject *module, PyObject *const *args, Py_ssize_t cou
     return finish(error);
 }
 
-/* (isa, threads, first stack, last stack, activation, int8, tokens, chosen, index, shares, x, y) */
+/* (isa, threads, stacks, tokens, chosen, index, routing weights, x, y) */
 static PyObject *mixture(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     const hq_isa *isa;
     hq_pool pool;
-    hq_mixture_job job;
+    hq_expert_stacks stacks;
+    hq_mixture_job job = {.stacks = &stacks};
+    PyObject *result = NULL;
+    void *index;
+    float *routing_weights, *x;
+    watchlist w = {NULL, 0, 0};
     (void)module;
-    if (!has_arguments(count, 14) || !read_context(args, &isa, &pool) ||
-        !read_stack(args + 2, &job.first, &job.first_height) || !read_stack(args + 4, &job.last, &job.last_height) ||
-        !require(job.first_height == job.last.in || job.first_height == 2 * job.last.in, "the stacks do not chain"))
-        return NULL;
-    args += 6;
-    if (!read_int(args[0], "activation", HQ_SILU, HQ_RELU2, &job.activation) || !read_int(args[1], "int8", 0, 1, &job.int8) ||
-        !read_int(args[2], "tokens", 0, MAX_SIZE, &job.tokens) || !read_int(args[3], "chosen", 1, 1 << 16, &job.chosen) ||
-        !read_tensor(args[4], "index", 8 * job.tokens * job.chosen, 8, &job.index) ||
-        !read_floats(args[5], "shares", job.tokens * job.chosen, &job.shares) ||
-        !read_floats(args[6], "x", job.tokens * job.first.in, &job.x) ||
-        !read_floats(args[7], "y", job.tokens * job.last_height, &job.y))
-        return NULL;
-    RUN(hq_mixture)
-    return finish(error);
+    if (has_arguments(count, 9) && read_context(args, &isa, &pool) && read_stacks(&w, args[2], &stacks) &&
+        read_int(args[3], "tokens", 0, MAX_SIZE, &job.tokens) && read_int(args[4], "chosen", 1, 1 << 16, &job.chosen) &&
+        read_tensor(args[5], "index", 8 * job.tokens * job.chosen, 8, &index) &&
+        read_fp32(args[6], "routing weights", job.tokens * job.chosen, &routing_weights) &&
+        read_fp32(args[7], "x", job.tokens * stacks.first.in, &x) &&
+        read_fp32(args[8], "y", job.tokens * stacks.last_height, &job.y)) {
+        job.index = index, job.routing_weights = routing_weights, job.x = x;
+        RUN(hq_mixture)
+        result = finish(error);
+    }
+    clear_watchlist(&w);
+    return result;
 }

@@ -46,6 +46,11 @@ HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
 }
 
 HQ_INLINE floats floats_min(floats a, floats b) { EACH_ROW(floats, a.row[r] < b.row[r] ? a.row[r] : b.row[r]); }
+HQ_INLINE floats floats_max(floats a, floats b) { EACH_ROW(floats, a.row[r] > b.row[r] ? a.row[r] : b.row[r]); }
+HQ_INLINE floats floats_div(floats a, floats b) { EACH_ROW(floats, a.row[r] / b.row[r]); }
+HQ_INLINE floats floats_to_exponent(floats v) { EACH_ROW(floats, bits_float(float_bits(v.row[r]) << 23)); }
+HQ_INLINE float total_of(const float *v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+HQ_INLINE floats floats_totals(const floats *v) { EACH_ROW(floats, total_of(v[r].row)); }
 HQ_INLINE uint64_t floats_less(floats a, floats b) {
     uint32_t bits = 0;
     for (int r = 0; r < 8; r++) bits |= a.row[r] < b.row[r] ? 1u << r : 0;
@@ -98,4 +103,5 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 #include "vectors.h"
 #include "viterbi.h"
 
-const hq_isa hq_portable = {"portable", prepare, multiply, dense_row, search, VECTOR_ROUTINES};
+const hq_products hq_portable_products = {prepare, multiply, dense_row, search};
+const hq_vectors hq_portable_vectors = VECTOR_ROUTINES;

@@ -1,4 +1,4 @@
-/* The Hadamard rotation of tensor/rotation.py, as part of routines.h. */
+/* The Hadamard rotation of tensor/rotation.py, as part of values.h. */
 
 /* Sylvester's matrix of 64 is that of 8 within each vector, and then across eight vectors. */
 HQ_INLINE void rotate_block(float *values) {

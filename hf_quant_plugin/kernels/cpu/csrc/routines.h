@@ -8,6 +8,8 @@
  *            floats_sub, floats_fma, floats_from_u8, floats_from_f16, floats_to_f16
  *   prefetch, and what codebooks.h and trellis.h list */
 
+#include "values.h"
+
 /* Defined as 1 where `dots` sums every width alike, which saves compiling a routine for each. */
 #ifndef ONE_WAY_TO_SUM
 #define ONE_WAY_TO_SUM 0
@@ -18,34 +20,12 @@
 #define PANEL_STEPS (PANEL_SEGMENTS * SEGMENT_INPUTS / 4 + 16)
 /* Up to this many rows, unpacking again for each row beats going through a panel. */
 #define DIRECT_ROWS 3
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 1024
-#endif
 
 #ifdef WIDE_PANELS
 #define HQ_CACHE_ALIGNED _Alignas(64)
 #else
 #define HQ_CACHE_ALIGNED
 #endif
-
-HQ_INLINE void read_values(const void *from, int64_t at, hq_dtype dtype, int64_t count, float *to) {
-    const uint16_t *halves = (const uint16_t *)from + at;
-    if (dtype == HQ_F32) {
-        memcpy(to, (const float *)from + at, 4 * (size_t)count);
-    } else if (dtype == HQ_BF16) {
-        for (int64_t i = 0; i < count; i++) to[i] = bits_float((uint32_t)halves[i] << 16);
-    } else {
-        int64_t i = 0;
-        for (; i + 8 <= count; i += 8) floats_store(to + i, floats_from_f16(halves + i));
-        if (i < count) {
-            uint16_t tail[8] = {0};
-            float values[8];
-            memcpy(tail, halves + i, 2 * (size_t)(count - i));
-            floats_store(values, floats_from_f16(tail));
-            memcpy(to + i, values, 4 * (size_t)(count - i));
-        }
-    }
-}
 
 /* Applies the gain and the bias to a tile's sums for one row of x, and stores `count` of them. */
 HQ_INLINE void write_outputs(const matmul *job, int64_t row, int64_t tile, floats sums, int64_t count) {
@@ -75,8 +55,6 @@ static void write_tile(const matmul *job, int64_t row, int64_t tile, const float
     else
         write_outputs(job, row, tile, floats_load(sums), count);
 }
-
-#include "rotation.h"
 
 /* With trellis codes, `begin` is the start of a Hadamard block, as each of their segments is one. */
 HQ_INLINE void read_inputs(const matmul *job, int64_t row, int64_t begin, int64_t count, float *values) {
@@ -320,8 +298,9 @@ HQ_INLINE void panel_rows(const matmul *job, const panel *p, int64_t row, floats
         panel_int8(job, p, row, sums, rows, 8, 0);
 }
 
+/* An instruction set may multiply a panel's first rows its own way. WIDE_PANELS names the file that does. */
 #ifdef WIDE_PANELS
-#include "wide_panels.h"
+#include WIDE_PANELS
 #else
 #define wide_int8(...) 0
 #define wide_dense(...) 0

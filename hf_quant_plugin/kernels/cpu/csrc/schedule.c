@@ -13,12 +13,16 @@
 /* Below this many multiply-adds, waking the pool costs more than it saves. */
 #define PARALLEL_WORK 262144.0
 /* Preparing or dequantizing one value costs about this many multiply-adds. */
-#define VALUE_WORK 8.0
+#define VALUE_WORK 16.0
+/* An adapter's fp32 multiply-add costs about this many of the product's. */
+#define ADAPTER_WORK 16.0
+/* The rows of an adapter's first matrix in one task. */
+#define RANKS_AT_ONCE 8
 
 typedef struct {
     void (*body)(const void *, int64_t);
     const void *context;
-    int64_t count, threads, shortest;
+    int64_t count, threads, shortest, longest;
     volatile int64_t next;
 } queue;
 
@@ -27,24 +31,32 @@ typedef struct {
 static void drain(int64_t first_thread, int64_t last_thread, void *context) {
     queue *q = context;
     (void)first_thread, (void)last_thread;
-    const queue own = {q->body, q->context, q->count, q->threads, q->shortest, 0}; /* the counter's cache line moves between cores */
+    const queue own = {q->body, q->context, q->count, q->threads, q->shortest, q->longest, 0}; /* the counter's cache line moves between cores */
     for (int64_t taken = 0; taken < own.count;) {
-        const int64_t run = hq_ceil_div(own.count - taken, 2 * own.threads) + own.shortest;
+        const int64_t run = hq_min(hq_ceil_div(own.count - taken, 2 * own.threads), own.longest) + own.shortest;
         const int64_t begin = FETCH_ADD(&q->next, run);
         taken = begin + run;
         for (int64_t i = begin; i < hq_min(taken, own.count); i++) own.body(own.context, i);
     }
 }
 
-const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t),
-                        const void *context) {
-    queue q = {body, context, count, hq_min(pool.threads, count), 0, 0};
+static const char *run_queue(hq_pool pool, int64_t count, int64_t longest, double work, void (*body)(const void *, int64_t),
+                             const void *context) {
+    queue q = {body, context, count, hq_min(pool.threads, count), 0, longest, 0};
     if (pool.run && q.threads > 1 && work >= PARALLEL_WORK) {
         q.shortest = (int64_t)((double)count * PARALLEL_WORK / (4 * work));
         return pool.run(0, q.threads, 1, drain, &q) ? "torch's thread pool failed" : NULL;
     }
     for (int64_t i = 0; i < count; i++) body(context, i);
     return NULL;
+}
+
+const char *hq_for_each(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t), const void *context) {
+    return run_queue(pool, count, count, work, body, context);
+}
+
+const char *hq_for_each_in_turn(hq_pool pool, int64_t count, double work, void (*body)(const void *, int64_t), const void *context) {
+    return run_queue(pool, count, 1, work, body, context);
 }
 
 static void cut_segments(matmul *job, segment *segments) {
@@ -73,22 +85,49 @@ static void cut_segments(matmul *job, segment *segments) {
 
 typedef struct {
     const hq_isa *isa;
-    matmul jobs[HQ_MOST_LAYERS];
-    int count;
+    matmul jobs[HQ_MOST_PRODUCTS];
 } linears;
 
-static int64_t tile_pairs(const matmul *job) { return hq_ceil_div(job->tiles, 2); }
+static int64_t tile_pairs(const matmul *job) { return job->call.rows ? hq_ceil_div(job->tiles, 2) : 0; }
+
+/* Each row is one task to round, and some more to go through the adapter's first matrix. */
+static int64_t tasks_per_row(const matmul *job) { return 1 + hq_ceil_div(job->call.adapter.rank, RANKS_AT_ONCE); }
+
+static void reduce_row(const hq_isa *isa, const matmul *job, int64_t row, int64_t first) {
+    const hq_adapter *adapter = &job->call.adapter;
+    const int64_t in = job->w->in, count = hq_min(RANKS_AT_ONCE, adapter->rank - first);
+    float *reduced = job->reduced + row * adapter->rank + first;
+    isa->vectors->dots(job->call.adapter_x + row * in, adapter->a, first * in, count, in, reduced);
+    for (int64_t i = 0; i < count; i++) reduced[i] *= adapter->scale;
+}
 
 static void prepare_row(const void *context, int64_t task) {
     const linears *l = context;
-    l->isa->prepare(l->jobs + task % l->count, task / l->count);
+    const matmul *job = l->jobs;
+    for (; task >= job->call.rows * tasks_per_row(job); job++) task -= job->call.rows * tasks_per_row(job);
+    const int64_t row = task / tasks_per_row(job), part = task % tasks_per_row(job);
+    if (part)
+        reduce_row(l->isa, job, row, (part - 1) * RANKS_AT_ONCE);
+    else
+        l->isa->products->prepare(job, row);
+}
+
+static void add_adapter(const hq_isa *isa, const matmul *job, int64_t pair) {
+    const hq_adapter *adapter = &job->call.adapter;
+    const int64_t first = 16 * pair, count = hq_min(16, job->w->out - first);
+    for (int64_t row = 0; row < job->call.rows; row++) {
+        float added[16], *y = (float *)job->call.y + row * job->call.y_width + first;
+        isa->vectors->dots(job->reduced + row * adapter->rank, adapter->b, first * adapter->rank, count, adapter->rank, added);
+        for (int64_t i = 0; i < count; i++) y[i] += added[i];
+    }
 }
 
 static void multiply_pair(const void *context, int64_t pair) {
     const linears *l = context;
     const matmul *job = l->jobs;
     for (; pair >= tile_pairs(job); job++) pair -= tile_pairs(job);
-    l->isa->multiply(job, pair);
+    l->isa->products->multiply(job, pair);
+    if (job->call.adapter.rank) add_adapter(l->isa, job, pair);
 }
 
 /* Returns 0 when out of memory. */
@@ -102,30 +141,44 @@ static int begin_job(matmul *job, const hq_weight *w, const hq_call *call) {
     segment *segments = malloc((size_t)(job->groups * hq_ceil_div(w->group_size, SEGMENT_INPUTS)) * sizeof *segments);
     if (!segments) return 0;
     cut_segments(job, segments);
-    return (job->prepared = malloc((size_t)(hq_min(call->rows, SLAB_ROWS) * job->row_bytes))) != NULL;
+    const int64_t rows = hq_min(call->rows, SLAB_ROWS), prepared_bytes = rows * job->row_bytes;
+    if (!(job->prepared = malloc((size_t)(prepared_bytes + 4 * rows * call->adapter.rank + 1)))) return 0;
+    job->reduced = (float *)(job->prepared + prepared_bytes);
+    return 1;
+}
+
+/* Points a job at the slab of its call that starts at `row`. A call that has ended gets no rows. */
+static void take_slab(matmul *job, const hq_call *call, int64_t row) {
+    const int64_t size = hq_dtype_size(call->dtype);
+    job->call.rows = hq_max(0, hq_min(SLAB_ROWS, call->rows - row));
+    if (!job->call.rows) return;
+    job->call.x = (const char *)call->x + row * job->w->in * size;
+    job->call.y = (char *)call->y + row * call->y_width * size;
+    if (call->adapter.rank) job->call.adapter_x = call->adapter_x + row * job->w->in;
 }
 
 const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *weights, const hq_call *calls, int count) {
-    if (!calls->rows) return NULL;
-    linears l = {.isa = isa, .count = count};
+    linears l;
     const char *error = NULL;
-    const int64_t in = weights[0]->in;
-    int64_t pairs = 0;
+    int64_t most_rows = 0;
+    l.isa = isa;
     for (int i = 0; i < count; i++) {
         if (!begin_job(l.jobs + i, weights[i], calls + i)) error = "out of memory";
-        pairs += tile_pairs(l.jobs + i);
+        most_rows = hq_max(most_rows, calls[i].rows);
     }
-    for (int64_t row = 0; row < calls->rows && !error; row += SLAB_ROWS) {
-        const int64_t rows = hq_min(SLAB_ROWS, calls->rows - row);
-        const double values = (double)rows * (double)in;
+    for (int64_t row = 0; row < most_rows && !error; row += SLAB_ROWS) {
+        int64_t tasks = 0, pairs = 0;
+        double preparing = 0, multiplying = 0;
         for (int i = 0; i < count; i++) {
-            const int64_t size = hq_dtype_size(calls[i].dtype);
-            l.jobs[i].call.rows = rows;
-            l.jobs[i].call.x = (const char *)calls[i].x + row * in * size;
-            l.jobs[i].call.y = (char *)calls[i].y + row * calls[i].y_width * size;
+            matmul *job = l.jobs + i;
+            take_slab(job, calls + i, row);
+            const double values = (double)job->call.rows * (double)job->w->in;
+            tasks += job->call.rows * tasks_per_row(job), pairs += tile_pairs(job);
+            preparing += values * (VALUE_WORK + ADAPTER_WORK * (double)job->call.adapter.rank);
+            multiplying += values * (double)job->w->out;
         }
-        error = hq_for_each(pool, rows * count, values * VALUE_WORK, prepare_row, &l);
-        if (!error) error = hq_for_each(pool, pairs, values * 16.0 * (double)pairs, multiply_pair, &l);
+        error = hq_for_each(pool, tasks, preparing, prepare_row, &l);
+        if (!error) error = hq_for_each(pool, pairs, multiplying, multiply_pair, &l);
     }
     for (int i = 0; i < count; i++) free(l.jobs[i].prepared), free((void *)l.jobs[i].segments);
     return error;
@@ -146,7 +199,7 @@ typedef struct {
 
 static void lookup_row(const void *context, int64_t i) {
     const lookup *l = context;
-    l->isa->dense_row(l->w, l->index[i], l->dense + i * l->w->in);
+    l->isa->products->dense_row(l->w, l->index[i], l->dense + i * l->w->in);
 }
 
 const char *hq_rows(const hq_isa *isa, hq_pool pool, const hq_weight *w, const int64_t *index, int64_t count,

@@ -34,7 +34,7 @@ typedef struct {
 static void search_part(const void *context, int64_t part) {
     const search *s = context;
     for (int64_t sequence = part; sequence < s->job->sequences; sequence += s->parts)
-        s->isa->search(s->job, sequence, s->decisions + part * s->job->length);
+        s->isa->products->search(s->job, sequence, s->decisions + part * s->job->length);
 }
 
 const char *hq_search(const hq_isa *isa, hq_pool pool, const hq_search_job *job) {

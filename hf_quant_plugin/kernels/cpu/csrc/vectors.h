@@ -1,5 +1,33 @@
-/* Loops over floats for the fused parts, compiled once for each instruction set after routines.h. The
- * including file also defines floats_from_bf16. Loops with no vector type are for the compiler to vectorise. */
+/* Loops over floats, compiled once for each instruction set. Loops with no vector type are for the compiler to
+ * vectorise. Beside the `floats` of routines.h, the including file defines:
+ *
+ *   floats_from_bf16, floats_div
+ *   floats_min, floats_max   each gives NaN if its second argument is NaN
+ *   floats_to_exponent       moves each value's lowest bits into its exponent
+ *   floats_totals            the sum of each of eight vectors
+ *
+ * It may also define LANES, and a `wide` vector of that many floats with the operations named below. */
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "values.h"
+
+#ifndef LANES
+#define LANES 8
+typedef floats wide;
+#define wide_load floats_load
+#define wide_store floats_store
+#define wide_all floats_all
+#define wide_add floats_add
+#define wide_sub floats_sub
+#define wide_mul floats_mul
+#define wide_div floats_div
+#define wide_fma floats_fma
+#define wide_min floats_min
+#define wide_max floats_max
+#define wide_to_exponent floats_to_exponent
+#endif
 
 #define FOR_DTYPE(dtype, call)     \
     if (dtype == HQ_F32)           \
@@ -14,6 +42,12 @@ HQ_INLINE floats eight_values(const void *from, int64_t at, hq_dtype dtype) {
     return dtype == HQ_BF16 ? floats_from_bf16((const uint16_t *)from + at) : floats_from_f16((const uint16_t *)from + at);
 }
 
+HQ_INLINE float total(floats sums) {
+    float v[8];
+    floats_store(v, sums);
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
+
 static void vector_read(hq_floats from, int64_t at, int64_t count, float *to) {
     read_values(from.data, at, from.dtype, count, to);
 }
@@ -25,12 +59,14 @@ static void vector_write(const float *from, int64_t count, hq_floats to, int64_t
     } else if (to.dtype == HQ_BF16) {
         for (int64_t i = 0; i < count; i++) halves[i] = to_bf16(from[i]);
     } else {
-        for (int64_t i = 0; i < count; i += 8) {
+        int64_t i = 0;
+        for (; i + 8 <= count; i += 8) floats_to_f16(halves + i, floats_load(from + i));
+        if (i < count) {
             float values[8] = {0};
             uint16_t rounded[8];
-            memcpy(values, from + i, 4 * (size_t)hq_min(8, count - i));
+            memcpy(values, from + i, 4 * (size_t)(count - i));
             floats_to_f16(rounded, floats_load(values));
-            memcpy(halves + i, rounded, 2 * (size_t)hq_min(8, count - i));
+            memcpy(halves + i, rounded, 2 * (size_t)(count - i));
         }
     }
 }
@@ -39,122 +75,108 @@ HQ_INLINE float dot_as(const float *x, const void *row, int64_t at, int64_t coun
     floats sums[4] = {floats_all(0.0f), floats_all(0.0f), floats_all(0.0f), floats_all(0.0f)};
     int64_t i = 0;
     for (; i + 32 <= count; i += 32) {
-        prefetch((uintptr_t)row + (uintptr_t)((at + i) * hq_dtype_size(dtype) + 2 * PREFETCH_BYTES));
+        const uintptr_t ahead = (uintptr_t)row + (uintptr_t)((at + i) * hq_dtype_size(dtype) + 2 * PREFETCH_BYTES);
+        prefetch(ahead);
+        if (dtype == HQ_F32) prefetch(ahead + 64);
         HQ_UNROLL
         for (int j = 0; j < 4; j++)
             sums[j] = floats_fma(eight_values(row, at + i + 8 * j, dtype), floats_load(x + i + 8 * j), sums[j]);
     }
     for (; i + 8 <= count; i += 8) sums[0] = floats_fma(eight_values(row, at + i, dtype), floats_load(x + i), sums[0]);
-    const floats one = floats_all(1.0f);
-    float v[8];
-    floats_store(v, floats_fma(floats_fma(sums[0], one, sums[1]), one, floats_fma(sums[2], one, sums[3])));
-    float sum = ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+    float sum = total(floats_add(floats_add(sums[0], sums[1]), floats_add(sums[2], sums[3])));
     if (i < count) {
-        read_values(row, at + i, dtype, count - i, v);
-        for (int64_t j = 0; i + j < count; j++) sum += v[j] * x[i + j];
+        float tail[8];
+        read_values(row, at + i, dtype, count - i, tail);
+        for (int64_t j = 0; i + j < count; j++) sum += tail[j] * x[i + j];
     }
     return sum;
 }
 
+/* Short rows, as an adapter's second matrix has, go eight at a time, which shares the work of adding up the lanes. */
+HQ_INLINE void dots_as(const float *x, const void *matrix, int64_t at, int64_t rows, int64_t width, float *dots, hq_dtype dtype) {
+    int64_t row = 0;
+    for (; width <= 64 && width % 8 == 0 && row + 8 <= rows; row += 8, at += 8 * width) {
+        floats sums[8];
+        HQ_UNROLL
+        for (int r = 0; r < 8; r++) sums[r] = floats_all(0.0f);
+        for (int64_t i = 0; i < width; i += 8) {
+            for (int64_t line = 0; line < 64 * hq_dtype_size(dtype); line += 64)
+                prefetch((uintptr_t)matrix + (uintptr_t)((at + 8 * i) * hq_dtype_size(dtype) + line + 2 * PREFETCH_BYTES));
+            HQ_UNROLL
+            for (int r = 0; r < 8; r++) sums[r] = floats_fma(eight_values(matrix, at + r * width + i, dtype), floats_load(x + i), sums[r]);
+        }
+        floats_store(dots + row, floats_totals(sums));
+    }
+    for (; row < rows; row++, at += width) dots[row] = dot_as(x, matrix, at, width, dtype);
+}
+
 static void vector_dots(const float *x, hq_floats matrix, int64_t at, int64_t rows, int64_t width, float *dots) {
-#define CALL(dtype) \
-    for (int64_t row = 0; row < rows; row++) dots[row] = dot_as(x, matrix.data, at + row * width, width, dtype)
+#define CALL(dtype) dots_as(x, matrix.data, at, rows, width, dots, dtype)
     FOR_DTYPE(matrix.dtype, CALL);
 #undef CALL
 }
 
-/* `vectors` is a constant, so that the sums stay in registers. */
-HQ_INLINE void mix_columns(const float *weights, const void *matrix, int64_t at, int64_t rows, int64_t width, float *y,
-                           int vectors, hq_dtype dtype) {
-    floats sums[8];
-    for (int j = 0; j < vectors; j++) sums[j] = floats_all(0.0f);
-    for (int64_t row = 0; row < rows; row++, at += width) {
-        const floats weight = floats_all(weights[row]);
-        HQ_UNROLL
-        for (int j = 0; j < vectors; j += 4)
-            prefetch((uintptr_t)matrix + (uintptr_t)((at + 8 * j) * hq_dtype_size(dtype) + 2 * PREFETCH_BYTES));
-        HQ_UNROLL
-        for (int j = 0; j < vectors; j++) sums[j] = floats_fma(eight_values(matrix, at + 8 * j, dtype), weight, sums[j]);
-    }
-    for (int j = 0; j < vectors; j++) floats_store(y + 8 * j, sums[j]);
+static void vector_add_scaled(float *y, const float *x, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i++) y[i] += factor * x[i];
 }
 
-HQ_INLINE void mix_as(const float *weights, const void *matrix, int64_t at, int64_t rows, int64_t width, float *y,
-                      hq_dtype dtype) {
+static void subtract_mean(float *x, int64_t width) {
+    floats sums = floats_all(0.0f);
     int64_t i = 0;
-    for (; i + 64 <= width; i += 64) mix_columns(weights, matrix, at + i, rows, width, y + i, 8, dtype);
-    for (; i + 8 <= width; i += 8) mix_columns(weights, matrix, at + i, rows, width, y + i, 1, dtype);
-    for (; i < width; i++) {
-        y[i] = 0.0f;
-        for (int64_t row = 0; row < rows; row++) {
-            float value;
-            read_values(matrix, at + row * width + i, dtype, 1, &value);
-            y[i] += weights[row] * value;
+    for (; i + 8 <= width; i += 8) sums = floats_add(sums, floats_load(x + i));
+    float sum = total(sums);
+    for (; i < width; i++) sum += x[i];
+    const float mean = sum / (float)width;
+    for (i = 0; i < width; i++) x[i] -= mean;
+}
+
+static void vector_normalise(const hq_norm *norm, float *values, int64_t count) {
+    const int64_t width = norm->width;
+    for (float *x = values; width && x < values + count; x += width) {
+        if (norm->centre) subtract_mean(x, width);
+        const float inverse = 1.0f / sqrtf(dot_as(x, x, 0, width, HQ_F32) / (float)width + norm->eps), offset = norm->offset;
+        for (int64_t begin = 0; begin < width; begin += 256) {
+            const int64_t size = hq_min(256, width - begin);
+            float read[256], *part = x + begin;
+            if (norm->weight.data) {
+                vector_read(norm->weight, begin, size, read);
+                for (int64_t i = 0; i < size; i++) part[i] = part[i] * inverse * (offset + read[i]);
+            } else {
+                for (int64_t i = 0; i < size; i++) part[i] *= inverse;
+            }
+            if (norm->bias.data) {
+                vector_read(norm->bias, begin, size, read);
+                for (int64_t i = 0; i < size; i++) part[i] += read[i];
+            }
         }
     }
 }
 
-static void vector_mix(const float *weights, hq_floats matrix, int64_t at, int64_t rows, int64_t width, float *y) {
-#define CALL(dtype) mix_as(weights, matrix.data, at, rows, width, y, dtype)
-    FOR_DTYPE(matrix.dtype, CALL);
-#undef CALL
-}
-
-/* Selects by bits: compilers will not vectorise a branch that guards float arithmetic. */
-HQ_INLINE float choose(int condition, float a, float b) {
-    const uint32_t mask = 0u - (uint32_t)condition;
-    return bits_float((float_bits(a) & mask) | (float_bits(b) & ~mask));
-}
-
-/* Within 2e-7 of exp(x), relatively. It is 0 below -87, stops rising at 88, and keeps a NaN. */
-HQ_INLINE float exponential(float x) {
-    const float within = choose(x < -87.0f, -87.0f, choose(x > 88.0f, 88.0f, x));
-    const float shifted = within * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
-    const float r = within - n * 0.693359375f + n * 2.12194440e-4f;
-    const float high = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
-    const float series = 1.0f + r * (1.0f + r * (0.5f + r * (1.0f / 6 + r * high)));
-    return choose(x < -87.0f, 0.0f, series * bits_float((float_bits(shifted) + 127) << 23));
-}
-
-/* The normal distribution function, by Abramowitz and Stegun's 7.1.26. */
-HQ_INLINE float normal_below(float x) {
-    const float z = bits_float(float_bits(x) & 0x7fffffff) * 0.70710678f, t = 1.0f / (1.0f + 0.3275911f * z);
-    const float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-    const float tail = 0.5f * t * series * exponential(-z * z);
-    return choose(x < 0.0f, tail, 1.0f - tail);
-}
-
-static void vector_activate(hq_activation activation, const float *gate, const float *up, int64_t count, float *y) {
-#define EACH(value)                        \
-    for (int64_t i = 0; i < count; i++) { \
-        const float x = gate[i];           \
-        y[i] = value;                      \
-    }                                      \
-    break
-    switch (activation) {
-    case HQ_SILU: EACH(x / (1.0f + exponential(-x)));
-    case HQ_GELU_TANH: EACH(x / (1.0f + exponential(-1.59576912f * x * (1.0f + 0.044715f * x * x))));
-    case HQ_GELU: EACH(x * normal_below(x));
-    case HQ_RELU: EACH(choose(x < 0.0f, 0.0f, x));
-    case HQ_RELU2: EACH(choose(x < 0.0f, 0.0f, x * x));
+static void vector_turn(hq_rotary rotary, float *restrict x, const float *restrict cos, const float *restrict sin, int64_t half) {
+    if (rotary == HQ_HALVES) {
+        for (int64_t i = 0; i < half; i++) {
+            const float a = x[i], b = x[half + i];
+            x[i] = a * cos[i] - b * sin[i], x[half + i] = b * cos[half + i] + a * sin[half + i];
+        }
+        return;
     }
-#undef EACH
-    if (up)
-        for (int64_t i = 0; i < count; i++) y[i] *= up[i];
-}
-
-static void vector_cap(float *values, int64_t count, float cap) {
-    const float factor = 2.0f / cap;
-    for (int64_t i = 0; i < count; i++) {
-        /* tanh, by its series near 0, where the other form would cancel. */
-        const float x = values[i] / cap, s = x * x, far = 1.0f - 2.0f / (exponential(factor * values[i]) + 1.0f);
-        const float near = x * (1.0f + s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835)))));
-        values[i] = cap * choose(s < 0.0625f, near, far);
+    for (int64_t i = 0; i < half; i++) {
+        const int64_t even = rotary == HQ_PAIRS ? 2 * i : i, odd = rotary == HQ_PAIRS ? 2 * i + 1 : i;
+        const float a = x[2 * i], b = x[2 * i + 1];
+        x[2 * i] = a * cos[even] - b * sin[even], x[2 * i + 1] = b * cos[odd] + a * sin[odd];
     }
 }
 
-static void vector_exp(float *values, int64_t count, float shift) {
-    for (int64_t i = 0; i < count; i++) values[i] = exponential(values[i] - shift);
-}
+#include "activations.h"
 
-#define VECTOR_ROUTINES {vector_read, vector_write, vector_dots, vector_mix, vector_activate, vector_cap, vector_exp}
+#include "kv_rows.h"
+
+#include "attention_chunks.h"
+
+#include "attention_tiles.h"
+
+#include "dense_bands.h"
+
+#define VECTOR_ROUTINES                                                                                             \
+    {vector_read, vector_write, vector_dots, vector_add_scaled, vector_activate, vector_normalise, vector_turn, rotate, \
+     store_row, attend_to_chunk, attend_in_tiles, multiply_dense_rows}

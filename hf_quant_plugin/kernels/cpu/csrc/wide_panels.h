@@ -1,6 +1,6 @@
 /* Multiplies a panel by several rows at once with AVX-512. A panel holds its two tiles side by side, so one 512-bit
  * vector spans both. The arithmetic is that of `panel_int8` and `add_dense_products`, in the same order.
- * routines.h includes this file where WIDE_PANELS is defined. */
+ * It is part of routines.h. */
 
 #define WIDE_ROWS 8
 
@@ -8,8 +8,12 @@ HQ_INLINE __m512 pair_load(const floats *pair) { return _mm512_loadu_ps(pair); }
 
 /* One instruction. From the intrinsic, gcc makes a separate broadcast and copies of the sums. */
 HQ_INLINE __m512i wide_dots_add(__m512i sums, __m512i codes, const int8_t *four) {
+#ifdef HQ_SIMDE
+    return _mm512_dpbusd_epi32(sums, codes, _mm512_set1_epi32(four_bytes(four)));
+#else
     __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*(const int8_t(*)[4])four));
     return sums;
+#endif
 }
 
 HQ_INLINE void wide_steps(__m512i *dot, const bytes (*codes)[2], const int8_t *fours, int64_t row_bytes, int steps) {

@@ -1,4 +1,4 @@
-/* The vector operations that avx2.c and avx512_vnni.c share: all but the integer dot products. */
+/* The vector operations that the x86 instruction sets share: all but the integer dot products. */
 
 typedef __m256i bytes;
 typedef __m256i dots;
@@ -41,6 +41,14 @@ HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
 }
 
 HQ_INLINE floats floats_min(floats a, floats b) { return _mm256_min_ps(a, b); }
+HQ_INLINE floats floats_max(floats a, floats b) { return _mm256_max_ps(a, b); }
+HQ_INLINE floats floats_div(floats a, floats b) { return _mm256_div_ps(a, b); }
+HQ_INLINE floats floats_to_exponent(floats v) { return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23)); }
+HQ_INLINE floats floats_totals(const floats *v) {
+    const floats first = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    const floats second = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    return _mm256_add_ps(_mm256_blend_ps(first, second, 0xf0), _mm256_permute2f128_ps(first, second, 0x21));
+}
 HQ_INLINE uint64_t floats_less(floats a, floats b) { return (uint32_t)_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)); }
 HQ_INLINE floats floats_take(floats a, const int32_t *index) { /* each half of `a` is the same */
     return _mm256_permutevar_ps(a, _mm256_loadu_si256((const __m256i *)index));
