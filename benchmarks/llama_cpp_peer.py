@@ -27,10 +27,15 @@ def gguf_of(dense: Any, kind: str) -> Path:
 
 
 class LlamaCpp:
-    def __init__(self, path: Path, flash_attention: bool = False) -> None:
+    def __init__(self, path: Path, flash_attention: bool = False, context: int = 2048) -> None:
         threads = torch.get_num_threads()
         self.model = llama_cpp.Llama(
-            str(path), n_ctx=2048, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False
+            str(path),
+            n_ctx=context,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash_attention,
+            verbose=False,
         )
         self.vocabulary = self.model.n_vocab()
 

@@ -35,7 +35,7 @@ def generate(model: Any, prompt: list[int], count: int, each: Any = None, batch:
     ids = torch.tensor([[token + i for token in prompt] for i in range(batch)])
     options: dict[str, Any] = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
     options |= {"logits_processor": [lambda _, scores: each() or scores]} if each else {}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
 
 
 def decode_and_prefill(

@@ -10,6 +10,7 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..compat import patches
+from ..compat.caches import takes_old_cache
 from ..log import warn_once
 from .layers import GrowingLayer, grow
 
@@ -47,6 +48,21 @@ def detach(model: nn.Module) -> None:
             del inner._forward_hooks[key], inner._forward_hooks_with_kwargs[key]
 
 
+def _find_hook(model: nn.Module) -> _CacheHook | None:
+    return next((each for each in model._forward_hooks.values() if isinstance(each, _CacheHook)), None)
+
+
+def packed_cache_argument(model: nn.Module) -> dict[str, DynamicCache]:
+    """Returns the argument with which even a first forward pass attends to packed keys, if `kv_bits` is set."""
+    owner = next((each for each in model.modules() if _find_hook(each)), None)
+    hook = _find_hook(owner) if owner else None
+    if not hook or not hook.bits or not getattr(owner, "_supports_default_dynamic_cache", bool)():
+        return {}
+    assert isinstance(owner, PreTrainedModel)
+    take_over(cache := DynamicCache(config=owner.config), hook.bits)
+    return {"past_key_values" if takes_old_cache(owner) else "cache": cache}
+
+
 def _prepare_cache(
     original: Callable[..., object],
     model: nn.Module,
@@ -56,11 +72,11 @@ def _prepare_cache(
     **kwargs: object,
 ) -> object:
     """Runs where `generate()` makes its cache."""
-    hook = next((each for each in model._forward_hooks.values() if isinstance(each, _CacheHook)), None)
+    if (hook := _find_hook(model)) is None:
+        return original(model, generation_config, model_kwargs, *args, **kwargs)
     given = [model_kwargs.get(name) for name in _CACHE_NAMES]
     result = original(model, generation_config, model_kwargs, *args, **kwargs)
-    for cache in (model_kwargs.get(name) for name in _CACHE_NAMES) if hook else ():
-        assert hook is not None
+    for cache in map(model_kwargs.get, _CACHE_NAMES):
         if cache is not None and not any(cache is each for each in given):
             take_over(cache, hook.bits)
         elif cache is not None and hook.bits and not any(isinstance(each, GrowingLayer) for each in _layers_of(cache)):

@@ -135,8 +135,9 @@ class GrowingLayer(DynamicLayer):
         fits = buffers is not None and self._forms == forms and buffers.end + tokens <= buffers.capacity
         # A window that has slid past a long prompt frees it.
         if buffers is None or not fits or buffers.begin > 2 * (buffers.end - buffers.begin + _LEAST_SPARE_ROWS):
-            if (buffers := self._reallocate(forms, tokens)) is None:
-                return None
+            buffers = self._reallocate(forms, tokens)
+        if buffers is None:
+            return None
         keys, values, row_format, capacity, begin, end = buffers
         if self.is_sliding:
             begin = max(begin, end - self.sliding_window + 1)

@@ -60,6 +60,8 @@ def attend_with_weights(
         mask = mask[..., : key.shape[2]]
         scores.add_(mask if mask.is_floating_point() else mask.float().log())
     weights = scores.softmax(-1)
+    if plan.uses_sdpa:
+        weights.masked_fill_(scores.isneginf().all(-1, keepdim=True), 0)
     return (weights @ value).transpose(1, 2).flatten(2), weights
 
 

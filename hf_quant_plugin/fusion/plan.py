@@ -90,7 +90,7 @@ class RouterPlan:
 
 @dataclass(frozen=True)
 class RoutedExpertsPlan:
-    """The chosen experts, plus any shared one, which is multiplied by `sigmoid(x @ shared_gate.T)` if there is a gate."""
+    """The chosen experts, plus any shared one, which a gate multiplies by `sigmoid(x @ shared_gate.T)`."""
 
     router: RouterPlan
     experts_module: str

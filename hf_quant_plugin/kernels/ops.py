@@ -265,12 +265,18 @@ def rows(w: ResidentWeight, index: Tensor) -> Tensor:
     """Looks up rows, as an embedding does: fp32 `[*index.shape, in]`."""
     if index.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"Indices must be int32 or int64, not {index.dtype}.")
-    return _rows_op(index.reshape(-1), *w.op_arguments()).view(*index.shape, w.in_features)
+    flat = index.reshape(-1)
+    dense = _rows_op(flat, *w.op_arguments()) if is_traced(index) or is_transforming() else _run_rows(w, flat)
+    return dense.view(*index.shape, w.in_features)
 
 
 @torch.library.custom_op("hf_quant_plugin::rows", mutates_args=(), schema=f"(Tensor index, {OP_SCHEMA}) -> Tensor")
 def _rows_op(index: Tensor, *weight: object) -> Tensor:
-    w = in_device_layout(from_op_arguments(weight))
+    return _run_rows(from_op_arguments(weight), index)
+
+
+def _run_rows(w: ResidentWeight, index: Tensor) -> Tensor:
+    w = in_device_layout(w)
     if index.is_cpu and len(index):
         lowest, highest = (int(bound) for bound in index.aminmax())
         if lowest < 0 or highest >= w.out_features:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..cache.install import packed_cache_argument
 from ..data.sequence import read_sequence
 from ..data.tokenizer import load_tokenizer
 from ..nn.modes import in_eval_mode
@@ -131,7 +132,8 @@ class _HalfProductsInFloat(TorchFunctionMode):
 
 def _predict(model: PreTrainedModel, window: Tensor, name: str) -> Tensor:
     """Returns `[tokens, vocabulary]` logits. `name` says which of the two models it is."""
-    logits = getattr(model(input_ids=window[None].to(model.device)), "logits", None)
+    output = model(input_ids=window[None].to(model.device), **packed_cache_argument(model))
+    logits = getattr(output, "logits", None)
     if logits is None or logits.shape[:-1] != (1, len(window)):
         raise ValueError("evaluate needs two causal language models with the same vocabulary.")
     if not has_finite_logits(logits):

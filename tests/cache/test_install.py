@@ -10,7 +10,7 @@ from support.models import load, quantize, relative_error
 from support.shrinking import small_model
 from transformers import DynamicCache
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, evaluate
 from hf_quant_plugin.cache.layers import GrowingLayer
 
 MODELS = {
@@ -89,6 +89,12 @@ def test_a_packed_cache_is_small(tiny, bits, share):
 
     packed, plain = (quantize(tiny(head_dim=64), torch.bfloat16, **EXACT, kv_bits=each) for each in (bits, None))
     assert size(packed) <= share * size(plain)
+
+
+def test_evaluate_counts_the_error_of_a_packed_cache(tiny):
+    folder, ids = tiny(initializer_range=0.1), torch.randint(1, 123, (64,))
+    exact, eight, four = (quantize(folder, **EXACT, kv_bits=bits) for bits in (None, 8, 4))
+    assert 0 < 50 * evaluate(eight, exact, ids).kl < evaluate(four, exact, ids).kl
 
 
 def test_kv_bits_says_where_it_has_no_effect(tiny, caplog):

@@ -109,7 +109,7 @@ class MadeUpCall:
         return stub
 
     def _make_cache_stub(self, real: object, part: str | None) -> object:
-        """`part` is the cache's name within one of two parts, or "" if it is whole. The holder of the parts has None."""
+        """`part` is one of `CACHE_PARTS`, or "" for a plain cache, or None for the cache that holds the two parts."""
         kind = type(real)
         if not hasattr(kind, "update") or isinstance(real, Mapping):
             raise NotFusable(f"its cache is a {kind.__name__}, which fusion does not support")

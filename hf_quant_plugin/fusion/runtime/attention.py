@@ -3,6 +3,7 @@
 The kernel reads and writes a growing cache in place. Any other cache is given its `update` in the middle of the step.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,12 @@ class Reservation(NamedTuple):
 
     layer: GrowingLayer
     window: KeysAndValues
+
+
+@lru_cache(maxsize=16)
+def _forms_of(batch: int, heads: int, width: int, dtype: torch.dtype) -> tuple[Form, Form]:
+    form = Form(batch, heads, width, dtype, torch.device("cpu"))
+    return form, form
 
 
 class BoundAttention:
@@ -82,7 +89,8 @@ class BoundAttention:
             rows = reservation.window if reservation else None
         if rows is None:
             return None
-        self._check_columns(operands, rows.end - rows.begin)
+        if operands.mask or operands.bias:
+            self._check_columns(operands, rows.end - rows.begin)
         return (*operands, rows), reservation
 
     def _cache(self, slots: Slots) -> Any:
@@ -96,8 +104,7 @@ class BoundAttention:
         layer = cache.layers[index] if index < len(cache.layers) else None
         if not isinstance(layer, GrowingLayer):
             return None
-        form = Form(x.shape[0], layout.key_heads, layout.head_dim, x.dtype, x.device)
-        window = layer.reserve((form, form), tokens)
+        window = layer.reserve(_forms_of(x.shape[0], layout.key_heads, layout.head_dim, x.dtype), tokens)
         return Reservation(layer, window) if window else None
 
     def _check_columns(self, operands: Operands, keys: int) -> None:

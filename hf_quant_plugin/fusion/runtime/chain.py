@@ -112,6 +112,7 @@ class Pass:
     last: Link | None = None  # the block that returned last, and the call that the next must get to follow it
     expected: Slots = field(default_factory=dict)
     positional: int = 0
+    keywords: list[str] = field(default_factory=list)
     head: Link | None = None  # the first of the blocks that have followed one another
     ahead: deque[_Ahead] = field(default_factory=deque)
     untouched: _Untouched | None = None
@@ -122,7 +123,7 @@ class Pass:
         is_expected = (
             module is block.module
             and len(args) == self.positional
-            and list(kwargs) == list(expected)[self.positional :]
+            and list(kwargs) == self.keywords
             and all(map(is_, (*args, *kwargs.values()), expected.values()))
             and self.untouched is not None
             and self.untouched.holds()
@@ -149,7 +150,7 @@ class Pass:
             self.last = None
             return link.program({**call, "<self>": module})
         self._learn(link, call, positional)
-        self.expected, self.positional = call, positional
+        self.expected, self.positional, self.keywords = call, positional, list(call)[positional:]
         if link.next and self._run_chain(link, x):
             self.head = link
             return self._hand_out()

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.experts import unwrapped
+from ...kernels import cpu
 from ...nn.layer import QuantLayer
-from ..modules import is_adapted, is_config, original_class, own_attributes, walk
+from ..modules import is_adapted, is_config, linear_of, original_class, own_attributes, walk
 from . import adapters
 from .obstacles import GLOBAL_HOOKS, LAYER_METHODS, dense_parameters
 
 _ADAPTER_PARTS = ("lora_A", "lora_B", "lora_dropout")
 _get_format = attrgetter("dtype", "shape")
+
+
+def _are_same_in_python(tables: Any, keys: Any, values: Any, sized: Any, sizes: Any) -> bool:
+    return tuple(map(len, sized)) == sizes and all(map(is_, map(getitem, tables, keys), values))
+
+
+_are_same = getattr(cpu._C, "are_same", _are_same_in_python)  # a GPU fuses without the C kernel too
 
 
 class Guard:
@@ -41,8 +49,8 @@ class Guard:
                 self._watch_module(inner)
         self._watch_classes(modules)
         self._watch_dense_parameters(modules)
-        self.sizes = list(map(len, self.sized))
-        self.values = list(map(getitem, self.tables, self.keys))
+        columns = (self.tables, self.keys, map(getitem, self.tables, self.keys), self.sized, map(len, self.sized))
+        self.entries_and_sizes: tuple[Any, ...] = tuple(map(tuple, columns))
         self.types, self.inner_types = list(map(type, modules)), list(map(type, self.inner_modules))
 
         every = [each for module in modules for _, each in walk(module)]
@@ -70,7 +78,8 @@ class Guard:
 
     def _watch_dense_parameters(self, modules: Sequence[nn.Module]) -> None:
         """Assigning to a parameter's `data` keeps the parameter, and may change all that the kernel needs of it."""
-        parameters = (each for inner in (*modules, *self.inner_modules) for each in dense_parameters(inner).values())
+        owners = (inner for module in modules for _, inner in walk(module))  # which leaves out an adapter's matrices
+        parameters = (each for inner in owners for each in dense_parameters(linear_of(inner) or inner).values())
         self.parameters = [each for each in parameters if type(each) is nn.Parameter and each.layout == torch.strided]
         self.formats = self._read_formats()
 
@@ -124,8 +133,7 @@ class Guard:
         attributes = list(map(vars, modules))
         try:
             return (
-                list(map(len, self.sized)) == self.sizes
-                and all(map(is_, map(getitem, self.tables, self.keys), self.values))
+                _are_same(*self.entries_and_sizes)
                 and list(map(len, attributes)) == self.attribute_counts
                 and list(map(itemgetter.__call__, self.getters, attributes)) == self.own_values
                 and self.configs == self.settings

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...kernels.cpu.fused import DTYPES
 from ...kernels.cpu.program import Mask, Tables, describe_mask, describe_tables
 from ..calls import Slots
 from ..plan import AttentionPlan, BiasArgument, BiasMethod, RotaryArgument, RotaryModule
@@ -78,6 +79,8 @@ class OperandReader:
         shape, (batch, tokens, _) = cos.shape, x.shape
         if shape != sin.shape or shape[0] not in (1, batch) or shape[1:] != (tokens, rotary.rotary_dim):
             raise ValueError("the rotary tables do not have one row for each token")
+        if cos.dtype not in DTYPES or sin.dtype not in DTYPES:
+            raise ValueError(f"the rotary tables are {cos.dtype}")
         return describe_tables(cos, sin)
 
     def _call_rotary_module(self, source: RotaryModule, x: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,7 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
     return _mm256_cvtepi32_ps(bits <= 4 ? _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) : sums);
 }
 
+#define WIDE_PANELS "winograd_panels.h"
 #include "routines.h"
 #include "vectors.h"
 #include "viterbi.h"
@@ -48,6 +49,6 @@ HQ_INLINE floats dots_finish(dots sums, int bits) {
 #pragma clang attribute pop
 #endif
 
-const hq_products hq_avx2_products = {prepare, multiply, dense_row, search};
+const hq_products hq_avx2_products = {prepare_in_pairs, multiply, dense_row, search, .pairs_slots = 1};
 const hq_vectors hq_avx2_vectors = VECTOR_ROUTINES;
 #endif

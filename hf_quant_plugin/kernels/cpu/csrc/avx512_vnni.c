@@ -31,5 +31,5 @@
 #pragma clang attribute pop
 #endif
 
-const hq_products hq_avx512_vnni_products = {prepare, multiply, dense_row, search};
+const hq_products hq_avx512_vnni_products = {prepare, multiply, dense_row, search, .pairs_slots = 0};
 #endif

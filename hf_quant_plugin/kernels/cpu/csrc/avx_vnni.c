@@ -25,5 +25,5 @@
 #pragma clang attribute pop
 #endif
 
-const hq_products hq_avx_vnni_products = {prepare, multiply, dense_row, search};
+const hq_products hq_avx_vnni_products = {prepare, multiply, dense_row, search, .pairs_slots = 0};
 #endif

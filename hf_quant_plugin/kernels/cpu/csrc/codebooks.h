@@ -60,9 +60,7 @@ HQ_INLINE void direct_integers_as(const matmul *job, int64_t tile, int64_t row, 
             }
         }
     }
-    float values[8];
-    floats_store(values, floats_fma(offsets, floats_all(1.0f), sums));
-    write_tile(job, row, tile, values);
+    write_tile(job, row, tile, floats_fma(offsets, floats_all(1.0f), sums));
 }
 
 /* The same for FP8 codes and fp32 x, in groups of whole blocks. */
@@ -88,9 +86,7 @@ static void direct_fp8(const matmul *job, int64_t tile, int64_t row) {
         HQ_UNROLL
         for (int j = 0; j < 4; j++) sums = floats_fma(dot[j], factor, sums);
     }
-    float values[8];
-    floats_store(values, sums);
-    write_tile(job, row, tile, values);
+    write_tile(job, row, tile, sums);
 }
 
 /* Returns 0, having done nothing, for a form that has no direct routine. Those listed are what files hold. */

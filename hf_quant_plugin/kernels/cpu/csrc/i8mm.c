@@ -21,5 +21,5 @@
 #pragma clang attribute pop
 #endif
 
-const hq_products hq_i8mm_products = {prepare, multiply, dense_row, search};
+const hq_products hq_i8mm_products = {prepare, multiply, dense_row, search, .pairs_slots = 0};
 #endif

@@ -2,6 +2,7 @@
 #ifndef HQ_INTERNAL_H
 #define HQ_INTERNAL_H
 
+#include <math.h>
 #include <string.h>
 
 #include "attention.h"
@@ -23,6 +24,7 @@ typedef struct {
     float scale, sum;
     int32_t seed; /* an accumulator's start, which centres the codes */
 } slot;
+#define PAIRED_SLOT_BYTES (2 * SEGMENT_INPUTS + 16)
 
 typedef struct {
     const hq_weight *w;
@@ -36,6 +38,7 @@ typedef struct {
     int whole_blocks; /* no group ends inside a block */
     char *prepared;   /* for each row: its slots, or x * input_scale in fp32 when exact */
     int64_t slot_bytes, row_bytes;
+    int has_paired_slots; /* a row's slots are followed by the same values in the form of winograd_panels.h */
     float *reduced; /* with an adapter, scale * x a' as [rows][rank] */
 } matmul;
 
@@ -45,6 +48,7 @@ typedef struct {
     void (*multiply)(const matmul *job, int64_t tile_pair);
     void (*dense_row)(const hq_weight *w, int64_t row, float *dense);
     void (*search)(const hq_search_job *job, int64_t sequence, uint64_t *decisions); /* which has room for one sequence */
+    int pairs_slots; /* whether it has winograd_panels.h */
 } hq_products;
 
 /* The routines of vectors.h. `at` is an index into the hq_floats. */

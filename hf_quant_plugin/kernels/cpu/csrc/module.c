@@ -14,14 +14,14 @@ static const hq_isa *isas[HQ_MOST_ISAS];
 static int isa_count;
 static hq_pool shared_pool;
 enum {
-    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, WEIGHT, INPUT_ORDER, BIAS, INT8, UNIFORM, TRELLIS, EXTRA,
+    DATA_PTR, NBYTES, IS_CPU, IS_CONTIGUOUS, DTYPE, NDIM, CDATA, UNTYPED_STORAGE, WEIGHT, INPUT_ORDER, BIAS, INT8, UNIFORM, TRELLIS, EXTRA,
     /* The fields of a weight: the tensors that a codebook may add, its other tensors, then the rest. */
     GROUP_OFFSET, SUPER_SCALE, SUPER_OFFSET, SCALE_SHIFT, COLUMN_SCALE,
     QWEIGHT, SCALE, ZERO_POINT, INPUT_SCALE, OUT_FEATURES, IN_FEATURES, BITS, GROUP_SIZE, GAIN, CODEBOOK, NAME_COUNT
 };
 static const char *const spellings[NAME_COUNT] = {
-    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "weight", "input_order", "bias", "int8_activations",
-    "uniform", "trellis", "extra", "group_offset", "super_scale", "super_offset", "scale_shift", "column_scale",
+    "data_ptr", "nbytes", "is_cpu", "is_contiguous", "dtype", "ndim", "_cdata", "untyped_storage", "weight", "input_order",
+    "bias", "int8_activations", "uniform", "trellis", "extra", "group_offset", "super_scale", "super_offset", "scale_shift", "column_scale",
     "qweight", "scale", "zero_point", "input_scale", "out_features", "in_features", "bits", "group_size", "gain", "codebook"};
 static PyObject *names[NAME_COUNT];
 
@@ -193,6 +193,7 @@ static PyMethodDef methods[] = {
     {"normed", FAST(normed), "Writes a norm of x into y."},
     {"bind", bind_steps, METH_O, "Returns a program for a tuple of steps."},
     {"run", FAST(run), "Runs a program, and returns True; or returns False if it must be bound again."},
+    {"are_same", FAST(are_same), "Returns whether some dicts hold the given values, and some objects have the given sizes."},
     {"dense", FAST(dense), "Writes x @ weight.T + bias into y, for a dense weight."},
     {"add_codebook", FAST(add_codebook), "Describes a codebook to the kernel."},
     {"add_trellis", FAST(add_trellis), "Gives the kernel the levels of one width of trellis codes."},

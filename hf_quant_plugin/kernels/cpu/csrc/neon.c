@@ -20,6 +20,6 @@
 #pragma clang attribute pop
 #endif
 
-const hq_products hq_neon_products = {prepare, multiply, dense_row, search};
+const hq_products hq_neon_products = {prepare, multiply, dense_row, search, .pairs_slots = 0};
 const hq_vectors hq_neon_vectors = VECTOR_ROUTINES;
 #endif

@@ -20,6 +20,7 @@
 #define PANEL_STEPS (PANEL_SEGMENTS * SEGMENT_INPUTS / 4 + 16)
 /* Up to this many rows, unpacking again for each row beats going through a panel. */
 #define DIRECT_ROWS 3
+#define PREFETCHED_GROUPS 16
 
 #ifdef WIDE_PANELS
 #define HQ_CACHE_ALIGNED _Alignas(64)
@@ -27,41 +28,50 @@
 #define HQ_CACHE_ALIGNED
 #endif
 
-/* Applies the gain and the bias to a tile's sums for one row of x, and stores `count` of them. */
-HQ_INLINE void write_outputs(const matmul *job, int64_t row, int64_t tile, floats sums, int64_t count) {
-    const hq_call *call = &job->call;
-    const int64_t at = row * call->y_width + 8 * tile;
-    float values[8] = {0};
-    uint16_t halves[8];
-    if (call->bias) read_values(call->bias, 8 * tile, call->bias_dtype, count, values);
-    sums = floats_fma(sums, floats_all(job->w->gain), floats_load(values));
-    floats_store(values, sums);
-    if (call->dtype == HQ_F32) {
-        memcpy((float *)call->y + at, values, 4 * (size_t)count);
-        return;
-    }
-    if (call->dtype == HQ_F16) {
-        floats_to_f16(halves, sums);
+HQ_INLINE void store_outputs(void *y, int64_t at, floats outputs, hq_dtype dtype) {
+    float values[8];
+    if (dtype == HQ_F32) {
+        floats_store((float *)y + at, outputs);
+    } else if (dtype == HQ_F16) {
+        floats_to_f16((uint16_t *)y + at, outputs);
     } else {
-        for (int i = 0; i < 8; i++) halves[i] = to_bf16(values[i]);
+        floats_store(values, outputs);
+        for (int i = 0; i < 8; i++) ((uint16_t *)y)[at + i] = to_bf16(values[i]);
     }
-    memcpy((uint16_t *)call->y + at, halves, 2 * (size_t)count);
 }
 
-static void write_tile(const matmul *job, int64_t row, int64_t tile, const float *sums) {
-    const int64_t count = job->w->out - 8 * tile;
-    if (count >= 8)
-        write_outputs(job, row, tile, floats_load(sums), 8);
-    else
-        write_outputs(job, row, tile, floats_load(sums), count);
+/* Applies the gain and the bias to a tile's sums for some rows of x, which lie `stride` apart, and stores them. */
+static void write_rows(const matmul *job, int64_t first_row, int64_t rows, int64_t tile, const floats *sums, int64_t stride) {
+    const hq_call call = job->call;
+    const int64_t count = hq_min(8, job->w->out - 8 * tile), size = hq_dtype_size(call.dtype);
+    float values[8] = {0};
+    if (call.bias && count == 8)
+        read_values(call.bias, 8 * tile, call.bias_dtype, 8, values);
+    else if (call.bias)
+        read_values(call.bias, 8 * tile, call.bias_dtype, count, values);
+    const floats bias = floats_load(values), gain = floats_all(job->w->gain);
+    for (int64_t row = first_row; row < first_row + rows; row++, sums += stride) {
+        const int64_t at = row * call.y_width + 8 * tile;
+        if (count == 8) {
+            store_outputs(call.y, at, floats_fma(*sums, gain, bias), call.dtype);
+            continue;
+        }
+        union { float full[8]; uint16_t half[8]; } outputs;
+        store_outputs(&outputs, 0, floats_fma(*sums, gain, bias), call.dtype);
+        memcpy((char *)call.y + at * size, &outputs, (size_t)(count * size));
+    }
 }
+
+HQ_INLINE void write_tile(const matmul *job, int64_t row, int64_t tile, floats sums) { write_rows(job, row, 1, tile, &sums, 0); }
 
 /* With trellis codes, `begin` is the start of a Hadamard block, as each of their segments is one. */
 HQ_INLINE void read_inputs(const matmul *job, int64_t row, int64_t begin, int64_t count, float *values) {
     const float *input_scale = job->w->input_scale, *column_scale = job->w->column_scale;
     read_values(job->call.x, row * job->w->in + begin, job->call.dtype, count, values);
-    if (input_scale)
-        for (int64_t i = 0; i < count; i++) values[i] *= input_scale[begin + i];
+    int64_t scaled = 0;
+    for (; input_scale && scaled + 8 <= count; scaled += 8)
+        floats_store(values + scaled, floats_mul(floats_load(values + scaled), floats_load(input_scale + begin + scaled)));
+    for (; input_scale && scaled < count; scaled++) values[scaled] *= input_scale[begin + scaled];
     if (!column_scale) return;
     rotate(values, count);
     for (int64_t i = 0; i < count; i++) values[i] *= column_scale[begin + i];
@@ -99,6 +109,22 @@ HQ_INLINE void round_segment(const matmul *job, int64_t row, const segment *s, i
     into->seed = dots_seed(low, high, job->code_bits, job->sum_bits);
 }
 
+/* The same for a whole segment, where the instruction set has `round_whole_segment`. */
+HQ_INLINE void round_whole(const matmul *job, int64_t row, const segment *s, slot *into) {
+#ifdef ROUNDS_WHOLE_SEGMENTS
+    if (s->begin % 4 == 0) {
+        float values[SEGMENT_INPUTS];
+        int32_t low, high;
+        read_inputs(job, row, s->begin, SEGMENT_INPUTS, values);
+        into->scale = round_whole_segment(values, (int8_t *)(into + 1), &low, &high) / 127.0f;
+        into->sum = into->scale * (float)(low + high);
+        into->seed = dots_seed(low, high, job->code_bits, job->sum_bits);
+        return;
+    }
+#endif
+    round_segment(job, row, s, SEGMENT_INPUTS, into);
+}
+
 static void prepare(const matmul *job, int64_t row) {
     char *into = job->prepared + row * job->row_bytes;
     if (!job->call.int8) {
@@ -108,7 +134,7 @@ static void prepare(const matmul *job, int64_t row) {
     for (int64_t i = 0; i < job->segment_count; i++, into += job->slot_bytes) {
         const segment *s = job->segments + i;
         if (s->end - s->begin == SEGMENT_INPUTS)
-            round_segment(job, row, s, SEGMENT_INPUTS, (slot *)into);
+            round_whole(job, row, s, (slot *)into);
         else
             round_segment(job, row, s, s->end - s->begin, (slot *)into);
     }
@@ -171,10 +197,13 @@ HQ_INLINE void direct_as(const matmul *job, int64_t tile, int64_t row, int bits)
     const hq_weight *w = job->w;
     const uint8_t *block = w->codes + tile * job->blocks * 32 * bits;
     const char *at = job->prepared + row * job->row_bytes;
+    const int64_t scale_bytes = 8 * hq_dtype_size(w->scale_dtype);
     floats sums = floats_all(0.0f);
     for (int64_t i = 0; i < job->segment_count; i++, at += job->slot_bytes) {
         const slot *x = (const slot *)at;
         const int64_t group = tile * job->groups + job->segments[i].group;
+        prefetch((uintptr_t)w->scale + (uintptr_t)((group + PREFETCHED_GROUPS) * scale_bytes));
+        if (w->zero_point) prefetch((uintptr_t)w->zero_point + (uintptr_t)((group + PREFETCHED_GROUPS) * 8));
         dots dot = dot_block(dots_start(x->seed), block, (const int8_t *)(x + 1), bits);
         block += 32 * bits;
         if (job->segments[i].steps > 8) {
@@ -184,9 +213,7 @@ HQ_INLINE void direct_as(const matmul *job, int64_t tile, int64_t row, int bits)
         sums = add_segment(sums, dots_finish(dot, bits), x, group_scale(w, group),
                            centre_offset(group_zero(w, group, bits), bits));
     }
-    float values[8];
-    floats_store(values, sums);
-    write_tile(job, row, tile, values);
+    write_tile(job, row, tile, sums);
 }
 
 /* Some segments of two tiles, with one code to a byte. */
@@ -334,12 +361,7 @@ static void multiply_by_panels(const matmul *job, const int64_t *tiles) {
         for (; row + 4 <= rows; row += 4) panel_rows(job, &p, row, sums + row, 4);
         for (; row < rows; row++) panel_rows(job, &p, row, sums + row, 1);
     }
-    for (int64_t row = 0; row < rows; row++)
-        for (int64_t t = 0; t <= tiles[1] - tiles[0]; t++) {
-            float values[8];
-            floats_store(values, sums[row][t]);
-            write_tile(job, row, tiles[t], values);
-        }
+    for (int64_t t = 0; t <= tiles[1] - tiles[0]; t++) write_rows(job, 0, rows, tiles[t], (const floats *)sums + t, 2);
 }
 
 static void multiply(const matmul *job, int64_t pair) {

@@ -16,6 +16,8 @@
 #define VALUE_WORK 16.0
 /* An adapter's fp32 multiply-add costs about this many of the product's. */
 #define ADAPTER_WORK 16.0
+/* With fewer rows, widening the codes costs more than it saves. */
+#define LEAST_PAIRED_ROWS 8
 /* The rows of an adapter's first matrix in one task. */
 #define RANKS_AT_ONCE 8
 
@@ -131,7 +133,7 @@ static void multiply_pair(const void *context, int64_t pair) {
 }
 
 /* Returns 0 when out of memory. */
-static int begin_job(matmul *job, const hq_weight *w, const hq_call *call) {
+static int begin_job(const hq_isa *isa, matmul *job, const hq_weight *w, const hq_call *call) {
     *job = (matmul){.w = w, .call = *call};
     job->blocks = hq_ceil_div(w->in, 32);
     job->groups = w->groups;
@@ -141,6 +143,8 @@ static int begin_job(matmul *job, const hq_weight *w, const hq_call *call) {
     segment *segments = malloc((size_t)(job->groups * hq_ceil_div(w->group_size, SEGMENT_INPUTS)) * sizeof *segments);
     if (!segments) return 0;
     cut_segments(job, segments);
+    const int pays_to_pair = job->call.int8 && job->sum_bits == 8 && job->whole_blocks && call->rows >= LEAST_PAIRED_ROWS;
+    if ((job->has_paired_slots = isa->products->pairs_slots && pays_to_pair)) job->row_bytes += job->segment_count * PAIRED_SLOT_BYTES;
     const int64_t rows = hq_min(call->rows, SLAB_ROWS), prepared_bytes = rows * job->row_bytes;
     if (!(job->prepared = malloc((size_t)(prepared_bytes + 4 * rows * call->adapter.rank + 1)))) return 0;
     job->reduced = (float *)(job->prepared + prepared_bytes);
@@ -163,7 +167,7 @@ const char *hq_linears(const hq_isa *isa, hq_pool pool, const hq_weight *const *
     int64_t most_rows = 0;
     l.isa = isa;
     for (int i = 0; i < count; i++) {
-        if (!begin_job(l.jobs + i, weights[i], calls + i)) error = "out of memory";
+        if (!begin_job(isa, l.jobs + i, weights[i], calls + i)) error = "out of memory";
         most_rows = hq_max(most_rows, calls[i].rows);
     }
     for (int64_t row = 0; row < most_rows && !error; row += SLAB_ROWS) {

@@ -86,9 +86,7 @@ HQ_INLINE void direct_trellis_as(const matmul *job, int64_t tile, int64_t row, i
         }
         sums = floats_fma(dots_finish(dot, sum_bits), floats_all(x->scale), sums);
     }
-    float values[8];
-    floats_store(values, floats_mul(sums, group_scale(job->w, tile)));
-    write_tile(job, row, tile, values);
+    write_tile(job, row, tile, floats_mul(sums, group_scale(job->w, tile)));
 }
 
 static void direct_trellis(const matmul *job, int64_t tile, int64_t row) {

@@ -36,6 +36,10 @@ HQ_INLINE floats floats_from_f16(const uint16_t *from) {
 HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
 }
+HQ_INLINE floats floats_from_every_other_bf16(const uint16_t *from, int is_odd) {
+    const __m256i pairs = _mm256_loadu_si256((const __m256i *)from);
+    return _mm256_castsi256_ps(is_odd ? _mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000)) : _mm256_slli_epi32(pairs, 16));
+}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -102,4 +106,31 @@ HQ_INLINE void bytes_e4m3(bytes v, floats *levels) {
         levels[j] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
         levels[j + 2] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     }
+}
+
+/* Rounds 64 values as `round_segment` does, and returns their largest magnitude. */
+#define ROUNDS_WHOLE_SEGMENTS
+HQ_INLINE float round_whole_segment(const float *values, int8_t *rounded, int32_t *low, int32_t *high) {
+    __m256i top = _mm256_setzero_si256(), sums = _mm256_setzero_si256();
+    HQ_UNROLL
+    for (int v = 0; v < 8; v++)
+        top = _mm256_max_epi32(top, _mm256_and_si256(_mm256_castps_si256(floats_load(values + 8 * v)), _mm256_set1_epi32(0x7fffffff)));
+    __m128i half = _mm_max_epi32(_mm256_castsi256_si128(top), _mm256_extracti128_si256(top, 1));
+    half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+    const float largest = bits_float((uint32_t)_mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1))));
+    const floats inverse = floats_all(largest > 1e-35f ? 127.0f / largest : 0.0f);
+    for (int block = 0; block < 2; block++) {
+        __m256i nearest[4];
+        HQ_UNROLL
+        for (int v = 0; v < 4; v++) {
+            nearest[v] = _mm256_cvtps_epi32(floats_mul(floats_load(values + 32 * block + 8 * v), inverse));
+            sums = _mm256_add_epi32(sums, nearest[v]);
+        }
+        const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(nearest[0], nearest[1]), _mm256_packs_epi32(nearest[2], nearest[3]));
+        _mm256_storeu_si256((__m256i *)(rounded + 32 * block), _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    }
+    half = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+    half = _mm_and_si128(_mm_hadd_epi32(half, half), _mm_set1_epi32(largest < INFINITY ? -1 : 0)); /* a NaN has no integer */
+    *low = _mm_cvtsi128_si32(half), *high = _mm_extract_epi32(half, 1);
+    return largest;
 }
