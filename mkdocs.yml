@@ -26,6 +26,7 @@ nav:
       - models.md
       - remote-code.md
       - fusion.md
+      - cache.md
       - gpu.md
       - distributed.md
   - Reference:

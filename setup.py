@@ -1,12 +1,21 @@
 """Builds the CPU kernel. Everything else is in pyproject.toml."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("hf_quant_plugin/kernels/cpu/csrc")
+
+
+def compile_in_parallel(compile_files: Callable[..., list[str]], sources: list[str], **options: object) -> list[str]:
+    """setuptools compiles one file at a time, and each instruction set takes half a minute."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda source: compile_files([source], **options)[0], sources))
 
 
 class BuildKernel(build_ext):
@@ -25,6 +34,8 @@ class BuildKernel(build_ext):
             ext.extra_compile_args = ["-O3", "-g0", "-ffp-contract=off"]
         if self.compiler.compiler_type == "mingw32":  # its gcc does not align the stack for AVX
             ext.extra_compile_args.append("-Wa,-muse-unaligned-vector-move")
+        if self.compiler.compiler_type == "unix":
+            self.compiler.compile = partial(compile_in_parallel, self.compiler.compile)
         super().build_extension(ext)
 
 

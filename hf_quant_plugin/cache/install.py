@@ -84,7 +84,7 @@ def _prepare_cache(
     return result
 
 
-def take_over(cache: object, bits: int | None) -> None:
+def take_over(cache: Any, bits: int | None) -> None:
     """Makes each plain dynamic layer of a cache a growing one."""
     if type(cache) is EncoderDecoderCache and not bits:  # the encoder's keys never grow
         cache = cache.self_attention_cache
@@ -95,7 +95,7 @@ def take_over(cache: object, bits: int | None) -> None:
         warn_once(f"kv_bits has no effect, as this model's cache is a {type(cache).__name__} with no plain keys.")
 
 
-def _layers_of(cache: object) -> Iterator[Any]:
+def _layers_of(cache: Any) -> Iterator[Any]:
     if type(cache) is EncoderDecoderCache:
         yield from _layers_of(cache.self_attention_cache)
         yield from _layers_of(cache.cross_attention_cache)

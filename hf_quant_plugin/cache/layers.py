@@ -195,12 +195,12 @@ class GrowingLayer(DynamicLayer):
 
     def __copy__(self) -> "GrowingLayer":
         """Shares the rows, but not the room after them."""
-        copied = object.__new__(type(self))
+        copied: Any = object.__new__(type(self))
         vars(copied).update(vars(self), _rows=self._stored_rows(), _buffers=None, _forms=None)
         return copied
 
     def __deepcopy__(self, memo: dict[int, object]) -> "GrowingLayer":
-        copied = copy.copy(self)
+        copied: Any = copy.copy(self)
         rows = tuple(None if each is None else each.clone() for each in vars(copied).pop("_rows"))
         vars(copied).update(copy.deepcopy(vars(copied), memo), _rows=rows)
         return copied

@@ -104,7 +104,9 @@ class QuantizeJob(Job):
     def describe_inputs(self) -> dict[str, str]:
         inputs = super().describe_inputs()
         if self.windows:  # these change only what is measured
-            inputs |= {name: "False" for name, is_on in self.source.flags.run_time_options.items() if not is_on}
+            inputs |= {
+                name: str(value) for name, value in self.source.flags.run_time_options.items() if value is not True
+            }
             if self.text is None:
                 inputs["default eval_text"] = data.digest(data.text(None).value)
         return inputs

@@ -92,7 +92,8 @@ def test_an_adapter_runs_and_merges_on_an_offloaded_base(tiny, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)  # PEFT writes a renamed copy of the base under the current folder
     quantize(tiny()).save_pretrained(tmp_path / "base")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    whole = peft.get_peft_model(load(tmp_path / "base"), config).eval()
+    unfused = load(tmp_path / "base", quantization_config=QuantConfig(fuse=False))  # as an offloaded model is
+    whole = peft.get_peft_model(unfused, config).eval()
     whole.save_pretrained(tmp_path / "adapter")
     options = {"device_map": "auto", "max_memory": {"cpu": "160KB"}, "offload_folder": tmp_path / "offload"}
     model = peft.PeftModel.from_pretrained(load(tmp_path / "base", **options), tmp_path / "adapter", **options)

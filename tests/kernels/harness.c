@@ -53,6 +53,7 @@ int main(int count, char **paths) {
     const hq_isa *isa = hq_isa_at(0);
     const hq_pool pool = {NULL, 1};
     puts(hq_isa_name(isa));
+    if (!hq_agrees_with_portable(isa)) return 1; /* which covers attention and the activations */
     for (;;) {
         const int64_t *n = next_buffer();
         hq_weight w = {.out = n[0], .in = n[1], .bits = (int)n[2], .group_size = n[3], .scale_dtype = n[4], .gain = 1};

@@ -33,7 +33,7 @@ ARM = ["qemu-aarch64", "-cpu"]
 
 def need(*tools):
     for tool in tools:
-        if not shutil.which(tool):
+        if not (shutil.which(tool) or Path(tool).is_dir()):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
 
 
@@ -101,9 +101,10 @@ def check_harness(command, isa, cases, folder):
 @pytest.mark.parametrize(
     "compiler", [["aarch64-linux-gnu-gcc"], ["clang", "--target=aarch64-linux-gnu"]], ids=["gcc", "clang"]
 )
-def test_arm_picks_neon_only_where_it_runs(compiler, cases, tmp_path):
+def test_arm_picks_each_instruction_set_only_where_it_runs(compiler, cases, tmp_path):
     need(compiler[0], "aarch64-linux-gnu-gcc", "qemu-aarch64")
     program = build([*compiler, "-O2"], [*CORE, HERE / "harness.c"], tmp_path / "harness", ["-static"])
+    check_harness([*ARM, "max", program], "i8mm", cases, tmp_path)
     check_harness([*ARM, "cortex-a76", program], "neon", cases, tmp_path)
     check_harness([*ARM, "cortex-a53", program], "portable", cases[::7], tmp_path)
 
@@ -127,27 +128,49 @@ def test_it_builds_for_windows(tmp_path):
     assert program.read_bytes().startswith(b"MZ")
 
 
+def build_package(folder, compiler, sources):
+    """Copies the package into `folder`, with an extension that is built from `sources`."""
+    copy = shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
+    compiler = [*compiler, "-fPIC", "-isystem", sysconfig.get_path("include"), "-DHQ_NO_UNROLL"]
+    build(compiler, sources, copy / "kernels" / "cpu" / "_cpu.abi3.so", ["-shared"])
+
+
+def run_kernel_tests(folder, first="", **variables):
+    """Runs some code, and then the kernel's tests, on the package in `folder`. Returns all that they printed."""
+    paths = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    script = (
+        f"import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); {first}"
+        "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
+    )
+    tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py", "test_trellis.py")]
+    output = run_python("-c", script, *tests, env={**os.environ, **variables, "PYTHONPATH": paths}, cwd=folder)
+    assert str(folder) in output
+    return output
+
+
+@pytest.mark.skipif("avx2" not in cpu.ISAS, reason="needs an x86 CPU with AVX2")
+def test_vnni_and_avx512_pass_through_simde_and_a_faulty_instruction_set_is_left_out(tmp_path):
+    need("clang", "/usr/include/simde")
+    wrapped = []
+    for name in ("avx512.c", "avx512_vnni.c", "avx_vnni.c"):
+        wrapped.append(tmp_path / f"simde_{name}")
+        wrapped[-1].write_text(f'#include "{HERE / "simde_intrinsics.h"}"\n#include "{name}"\n')
+    others = [path for path in SOURCES.glob("*.c") if not path.name.startswith(("avx", "detect"))]
+    compiler = ["clang", "-O1", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi"]
+    build_package(tmp_path, compiler, [*wrapped, *others, HERE / "simulated_cpu.c"])
+    first = "print(cpu.ISAS); from hf_quant_plugin.kernels.cpu.backend import BACKEND; BACKEND.unavailable(); "
+    output = run_kernel_tests(tmp_path, first)
+    assert "('avx512-vnni', 'avx-vnni', 'portable')" in output
+    assert "the faulty kernel gives wrong results on this machine" in output
+
+
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="preloads the Linux sanitizer runtime")
 def test_the_extension_is_clean_under_sanitizers(tmp_path):
     need("gcc")
-    copy = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("*.so"))
-    compiler = ["gcc", "-O1", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    compiler += ["-isystem", sysconfig.get_path("include"), "-DHQ_NO_UNROLL"]
-    build(compiler, sorted(SOURCES.glob("*.c")), copy / "kernels" / "cpu" / "_cpu.abi3.so", ["-shared"])
+    compiler = ["gcc", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    build_package(tmp_path, compiler, sorted(SOURCES.glob("*.c")))
     runtimes = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    environment = {
-        **os.environ,
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONPATH": paths,
-    }
-    script = (
-        "import sys, pytest; from hf_quant_plugin.kernels import cpu; print(cpu._C.__file__); "
-        "sys.exit(pytest.main([*sys.argv[1:], '-qs', '-k', 'numpy or tiles or refuses or share or fused']))"
-    )
-    tests = [HERE / name for name in ("test_cpu.py", "test_fused.py", "test_codebooks.py", "test_trellis.py")]
-    assert str(copy) in run_python("-c", script, *tests, env=environment, cwd=tmp_path)
+    run_kernel_tests(tmp_path, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")

@@ -12,7 +12,7 @@ from hf_quant_plugin.structure.roles import in_block, in_task_head
 from support.shrinking import VOCABULARY, small_model
 
 METHODS = ("sinq", "awq", "gptq")
-_PARTS = ("block", "attention", "MLP", "experts")
+_PARTS = ("block", "attention", "MLP", "mixture", "experts")
 _generator = torch.Generator().manual_seed(0)
 _SAMPLES, _PROMPTS = (torch.randint(5, VOCABULARY, shape, generator=_generator) for shape in ((4, 64), (1, 12)))
 _NEXT_TOKENS = (17, 99, 42, 250, 8)

@@ -13,6 +13,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...cache import install as growing_cache
 from ...fusion import unfuse
 from ...nn.layer import QuantLayer
 from ...tensor.weight import TENSOR_NAMES
@@ -50,6 +51,7 @@ def make_export_copy(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
 
     export_copy = copy.deepcopy(model, memo).eval()
     unfuse(export_copy)
+    growing_cache.detach(export_copy)
     remove_hook_from_module(export_copy, recurse=True)
     for layer in export_copy.modules():
         if isinstance(layer, QuantLayer):

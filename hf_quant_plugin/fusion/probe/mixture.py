@@ -73,7 +73,7 @@ class _MixtureRun:
         for path, inner in copied.named_modules():
             for table in () if path.partition(".")[0] in parts else (inner._parameters, inner._buffers):
                 for name in [name for name, each in table.items() if each is not None and each.is_floating_point()]:
-                    table[name] = self.tensors[join(path, name)] = self._make_up(table[name])  # type: ignore[index]
+                    table[name] = self.tensors[join(path, name)] = self._make_up(table[name])
         tokens, width = LONG_CONTEXT if is_long else _TOKENS, call.hidden.shape[-1]
         self.x = probe.random(BATCH, tokens, width)
         if not is_long:  # from where the scores are nearly equal to where one stands out

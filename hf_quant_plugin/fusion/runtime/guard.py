@@ -49,7 +49,7 @@ class Guard:
                 self._watch_module(inner)
         self._watch_classes(modules)
         self._watch_dense_parameters(modules)
-        columns = (self.tables, self.keys, map(getitem, self.tables, self.keys), self.sized, map(len, self.sized))
+        columns: Any = (self.tables, self.keys, map(getitem, self.tables, self.keys), self.sized, map(len, self.sized))
         self.entries_and_sizes: tuple[Any, ...] = tuple(map(tuple, columns))
         self.types, self.inner_types = list(map(type, modules)), list(map(type, self.inner_modules))
 

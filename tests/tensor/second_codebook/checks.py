@@ -14,7 +14,7 @@ from hf_quant_plugin.fusion.runtime.steps import bind_mlp
 from hf_quant_plugin.kernels import cpu, ops
 from hf_quant_plugin.kernels.backends import BACKENDS
 from hf_quant_plugin.kernels.cpu import backend as cpu_backend
-from hf_quant_plugin.kernels.cpu import program, steps
+from hf_quant_plugin.kernels.cpu import fused, program, steps
 from hf_quant_plugin.kernels.experts import expert_linear
 from hf_quant_plugin.kernels.triton import backend as gpu_backend
 from hf_quant_plugin.methods import METHODS
@@ -78,10 +78,11 @@ def test_every_kernel_refuses_it(models):
     w, x = ops.to_resident(make_weight()[0]), torch.randn(2, 96)
     assert [backend.device_type for backend in BACKENDS if backend.refusal(w) is None] == [None]
     attention = models[0].model.layers[0].self_attn
+    stack = steps.Stack(attention.o_proj._parameters, vars(attention.o_proj.quant), 96)
     for run in (
         lambda: cpu_backend.linear(x, w, None, False),
         lambda: cpu._C.rows(0, 1, w, torch.tensor([0]), torch.empty(1, 96), 1),
-        lambda: cpu_backend.mixture(x, torch.zeros(2, 1).long(), torch.ones(2, 1), w, w, 1, 0, False),
+        lambda: fused.mixture(x, torch.zeros(2, 1).long(), torch.ones(2, 1), steps.Experts(stack, 0, stack)),
         lambda: program.Program([steps.make_step(bind_mlp(MlpPlan(("o_proj",), "relu", "o_proj"), attention))]).bind(),
         lambda: gpu_backend.products(x, [w], [None]),
         lambda: gpu_backend.dequantize(w, torch.float32),

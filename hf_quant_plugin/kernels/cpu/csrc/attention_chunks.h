@@ -129,20 +129,6 @@ static void apply_row_scales(const chunk *rows, chunk_scores scores, int64_t que
         for (int64_t key = 0; key < rows->count; key++) scores[q][key] *= scales[key];
 }
 
-/* Between the order of a head's values, and the order in which `row_values` gives those of bf16. */
-static void to_even_and_odd(const float *from, int64_t width, float *to) {
-    for (int64_t run = 0; run < width; run += 16)
-        for (int i = 0; i < 8; i++) to[run + i] = from[run + 2 * i], to[run + 8 + i] = from[run + 2 * i + 1];
-}
-
-static void from_even_and_odd(float *values, int64_t width) {
-    for (float *run = values; run < values + width; run += 16) {
-        float halves[16];
-        memcpy(halves, run, sizeof halves);
-        for (int i = 0; i < 8; i++) run[2 * i] = halves[i], run[2 * i + 1] = halves[8 + i];
-    }
-}
-
 static void attend_to_chunk(const hq_attend_job *job, const query_set *set, int64_t begin, int64_t end, float *partial) {
     const hq_row_format format = job->kv.format;
     const int64_t width = job->width, count = end - begin, padded = LANES * hq_ceil_div(count, LANES);
@@ -151,10 +137,6 @@ static void attend_to_chunk(const hq_attend_job *job, const query_set *set, int6
     const float *query[CHUNK_QUERIES], scale = job->scores.scale;
     chunk_scores scores;
     for (int64_t q = 0; q < set->count; q++) query[q] = query_of(job, set, q);
-    for (int64_t q = 0; format == HQ_ROW_BF16 && q < set->count; q++) { /* `partial` is free until the scores are known */
-        to_even_and_odd(query[q], width, partial + q * partial_floats(job));
-        query[q] = partial + q * partial_floats(job);
-    }
     for (int64_t line = 0; line < hq_min(KV_PREFETCH_BYTES, count * row_bytes); line += 64) prefetch((uintptr_t)(keys.rows + line));
     score_keys(&keys, query, scores, set->count, format);
     for (int64_t line = 0; line < hq_min(MIXED_ROWS, count) * row_bytes; line += 64) prefetch((uintptr_t)(values.rows + line));
@@ -177,5 +159,4 @@ static void attend_to_chunk(const hq_attend_job *job, const query_set *set, int6
     }
     if (hq_is_packed(format)) apply_row_scales(&values, scores, set->count);
     mix_values(&values, scores, partial, partial_floats(job), set->count, format);
-    for (int64_t q = 0; format == HQ_ROW_BF16 && q < set->count; q++) from_even_and_odd(partial + q * partial_floats(job), width);
 }

@@ -9,12 +9,10 @@
     case HQ_ROW_INT4: call(HQ_ROW_INT4); break; \
     }
 
-/* Half of a run of 16 values. A packed row's are in steps of its scale.
- * In bf16, the halves are the even values and the odd ones, which takes fewer instructions. */
+/* Half of a run of 16 values. A packed row's are in steps of its scale. */
 HQ_INLINE floats row_values(const char *row, int64_t run, int half, hq_row_format format) {
     if (format == HQ_ROW_INT8) return floats_from_i8((const uint8_t *)row + 16 * run + 8 * half);
     if (format == HQ_ROW_INT4) return floats_sub(floats_from_nibbles((const uint8_t *)row + 8 * run, 4 * half), floats_all(7.5f));
-    if (format == HQ_ROW_BF16) return floats_from_every_other_bf16((const uint16_t *)row + 16 * run, half);
     return eight_values(row, 16 * run + 8 * half, (hq_dtype)format);
 }
 

@@ -38,13 +38,6 @@ HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
     return (floats){vreinterpretq_f32_u32(vshll_n_u16(vget_low_u16(halves), 16)),
                     vreinterpretq_f32_u32(vshll_high_n_u16(halves, 16))};
 }
-HQ_INLINE float32x4_t every_other_bf16(const uint16_t *from, int is_odd) {
-    const uint32x4_t pairs = vreinterpretq_u32_u16(vld1q_u16(from));
-    return vreinterpretq_f32_u32(is_odd ? vandq_u32(pairs, vdupq_n_u32(0xffff0000)) : vshlq_n_u32(pairs, 16));
-}
-HQ_INLINE floats floats_from_every_other_bf16(const uint16_t *from, int is_odd) {
-    return (floats){every_other_bf16(from, is_odd), every_other_bf16(from + 8, is_odd)};
-}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)));
 }

@@ -41,9 +41,6 @@ HQ_INLINE floats floats_from_nibbles(const uint8_t *from, int shift) { EACH_ROW(
 HQ_INLINE floats floats_from_e8m0(const uint8_t *from) { EACH_ROW(floats, bits_float(from[r] ? (uint32_t)from[r] << 23 : 1u << 22)); }
 HQ_INLINE floats floats_from_f16(const uint16_t *from) { EACH_ROW(floats, from_f16(from[r])); }
 HQ_INLINE floats floats_from_bf16(const uint16_t *from) { EACH_ROW(floats, bits_float((uint32_t)from[r] << 16)); }
-HQ_INLINE floats floats_from_every_other_bf16(const uint16_t *from, int is_odd) {
-    EACH_ROW(floats, bits_float((uint32_t)from[2 * r + is_odd] << 16));
-}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     for (int r = 0; r < 8; r++) to[r] = to_f16(v.row[r]);
 }

@@ -1,7 +1,7 @@
 /* Loops over floats, compiled once for each instruction set. Loops with no vector type are for the compiler to
  * vectorise. Beside the `floats` of routines.h, the including file defines:
  *
- *   floats_from_bf16, floats_from_every_other_bf16, floats_div
+ *   floats_from_bf16, floats_div
  *   floats_min, floats_max   each gives NaN if its second argument is NaN
  *   floats_to_exponent       moves each value's lowest bits into its exponent
  *   floats_totals            the sum of each of eight vectors

@@ -36,10 +36,6 @@ HQ_INLINE floats floats_from_f16(const uint16_t *from) {
 HQ_INLINE floats floats_from_bf16(const uint16_t *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
 }
-HQ_INLINE floats floats_from_every_other_bf16(const uint16_t *from, int is_odd) {
-    const __m256i pairs = _mm256_loadu_si256((const __m256i *)from);
-    return _mm256_castsi256_ps(is_odd ? _mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000)) : _mm256_slli_epi32(pairs, 16));
-}
 HQ_INLINE void floats_to_f16(uint16_t *to, floats v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
