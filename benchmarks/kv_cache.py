@@ -17,7 +17,7 @@ def cache_bytes(model: torch.nn.Module, ids: torch.Tensor) -> int:
     """Of the buffers, with their room to grow."""
     output = model.generate(ids, max_new_tokens=1, return_dict_in_generate=True)
     layers = next(value for value in output.values() if hasattr(value, "layers")).layers
-    return sum(rows.untyped_storage().nbytes() for layer in layers for rows in layer._stored_rows())
+    return sum(rows.untyped_storage().nbytes() for layer in layers for rows in layer.stored_rows())
 
 
 @torch.no_grad()

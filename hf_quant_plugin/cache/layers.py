@@ -80,13 +80,13 @@ class GrowingLayer(DynamicLayer):
     def values(self, tensor: Tensor | None) -> None:
         self._assign(1, tensor)
 
-    def _stored_rows(self) -> tuple[Any, Any]:
+    def stored_rows(self) -> tuple[Any, Any]:
         if (buffers := self._buffers) is None:
             return self._rows
         return buffers.keys[:, :, buffers.begin : buffers.end], buffers.values[:, :, buffers.begin : buffers.end]
 
     def _read(self, part: int) -> Tensor | None:
-        rows = self._stored_rows()[part]
+        rows = self.stored_rows()[part]
         return rows if self._shows_packed_rows else self._expand(part, rows)
 
     def _expand(self, part: int, rows: Any) -> Any:
@@ -97,7 +97,7 @@ class GrowingLayer(DynamicLayer):
         if self.bits and tensor is not None and tensor.is_floating_point() and tensor.dim() == 4:
             self._unpacked_as = _replace(self._unpacked_as, part, (tensor.shape[3], tensor.dtype))
             tensor = pack(tensor, self.bits)
-        self._rows = _replace(self._stored_rows(), part, tensor)
+        self._rows = _replace(self.stored_rows(), part, tensor)
         self._buffers = self._forms = None
 
     def _count_rows(self) -> int:
@@ -166,7 +166,7 @@ class GrowingLayer(DynamicLayer):
         self._rows, self._forms = (None, None), forms
 
     def _reallocate(self, forms: tuple[Form, Form], tokens: int) -> KeysAndValues | None:
-        count, held = self._count_rows(), self._stored_rows()
+        count, held = self._count_rows(), self.stored_rows()
         if any(form.dtype not in ROW_FORMATS or 0 in form[:3] for form in forms):
             return None
         if count and not all(self._holds(part, held[part], count, forms[part]) for part in (0, 1)):
@@ -196,7 +196,7 @@ class GrowingLayer(DynamicLayer):
     def __copy__(self) -> "GrowingLayer":
         """Shares the rows, but not the room after them."""
         copied: Any = object.__new__(type(self))
-        vars(copied).update(vars(self), _rows=self._stored_rows(), _buffers=None, _forms=None)
+        vars(copied).update(vars(self), _rows=self.stored_rows(), _buffers=None, _forms=None)
         return copied
 
     def __deepcopy__(self, memo: dict[int, object]) -> "GrowingLayer":

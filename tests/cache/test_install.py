@@ -63,7 +63,7 @@ def test_kv_bits_packs_the_cache_and_the_kernel_reads_what_torch_does(tmp_path, 
     small_model(kind, initializer_range=0.1, **MODELS[kind]).save_pretrained(tmp_path)
     fused, exact = (quantize(tmp_path, **EXACT, kv_bits=each) for each in (bits, None))
     layers = growing_layers(generated_cache(fused))
-    assert layers and all(layer._stored_rows()[0].dtype == torch.uint8 for layer in layers)
+    assert layers and all(layer.stored_rows()[0].dtype == torch.uint8 for layer in layers)
     assert ("expands its cache" in caplog.text) == (kind == "qwen3_next")
 
     forced = {"prefix_allowed_tokens_fn": lambda _, ids: [len(ids)]}  # so that each model is given the same tokens

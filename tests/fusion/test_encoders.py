@@ -111,5 +111,5 @@ def test_cross_attention_reads_a_packed_cache(tmp_path):
     inputs = inputs_for(plain)
     output = transformers.GenerationMixin.generate(fused, **inputs, max_new_tokens=2, return_dict_in_generate=True)
     cache = next(value for value in output.values() if isinstance(value, transformers.EncoderDecoderCache))
-    assert cache.cross_attention_cache.layers[0]._stored_rows()[0].dtype == torch.uint8
+    assert cache.cross_attention_cache.layers[0].stored_rows()[0].dtype == torch.uint8
     assert_close(translate(fused, inputs), translate(plain, inputs), 2e-2)
