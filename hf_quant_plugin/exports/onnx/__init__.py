@@ -1,4 +1,4 @@
-"""Exports one ONNX graph for prefill and decode, with packed weights, and checks it in ONNX Runtime against torch."""
+"""Exports one ONNX graph, with packed weights, and checks it in ONNX Runtime against torch."""
 
 import os
 import sys
@@ -17,6 +17,7 @@ from ...tensor.weight import QuantWeight
 from ..checks import check_in_memory, check_layer
 from ..layers import kind_of
 from ..sources import Sources
+from . import encoder
 from .configs import write_configs
 from .decoder import Decoder
 from .export_copy import make_export_copy
@@ -30,10 +31,10 @@ def check_architecture(model: PreTrainedModel, sources: Sources) -> None:
         if sys.version_info < (3, 11):
             raise ImportError("The ONNX export needs Python 3.11 or newer, as the onnxruntime that it uses does.")
         raise ImportError(f"The ONNX export needs {', '.join(missing)}. Run: pip install 'hf_quant_plugin[onnx]'")
-    if model.config.is_encoder_decoder or not model.can_generate():
+    if model.config.is_encoder_decoder or model.main_input_name not in encoder.INPUTS:
         raise ValueError(
-            f"{type(model).__name__} cannot be exported to ONNX: the export is for decoder-only language models. "
-            "If this is one, load it with AutoModelForCausalLM."
+            f"{type(model).__name__} cannot be exported to ONNX: the export is for decoder-only language models, "
+            "and for encoders of text or images."
         )
 
 
@@ -74,17 +75,18 @@ def _write(model: PreTrainedModel, folder: Path) -> None:
     """Traces a copy of the model, so `model` is left as it was."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this as it is imported
     from . import graph, verify
-    from .tracing import trace
+    from .tracing import trace, trace_encoder
 
     with torch.inference_mode(False), torch.no_grad():
         export_copy = make_export_copy(model, folder)
         try:
-            decoder = Decoder(export_copy)
-            onnx_model = graph.build(trace(decoder), decoder, folder)
-            verify.compare_with_torch(graph.save(onnx_model, folder), decoder)
+            wrapper = Decoder(export_copy) if model.can_generate() else encoder.Encoder(export_copy)
+            program = trace(wrapper) if isinstance(wrapper, Decoder) else trace_encoder(wrapper)
+            onnx_model = graph.build(program, wrapper, folder)
+            verify.compare_with_torch(graph.save(onnx_model, folder), wrapper)
         except ValueError as error:
             raise ValueError(f"{type(model).__name__} cannot be exported to ONNX: {error}") from error
     # The comparison needs exact activations, so they are allowed to be rounded only now.
     graph.allow_int8(onnx_model, model)
     graph.save(onnx_model, folder)
-    write_configs(decoder, folder)
+    write_configs(wrapper, folder)

@@ -5,37 +5,43 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from ...formats.onnx import GRAPH_FILE
 from ...integration.registration import remove_notice
 from ...log import warn_once
 from .decoder import Decoder
+from .encoder import Encoder
 
 # The generation settings that onnxruntime-genai has under the same names.
 _SEARCH_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "num_beams", "length_penalty")
 
 
-def write_configs(decoder: Decoder, folder: Path) -> None:
-    _write_transformers_configs(decoder, folder)
-    if len(set(decoder.head_shapes)) > 1:
+def write_configs(wrapper: Decoder | Encoder, folder: Path) -> None:
+    _write_model_config(wrapper.model, folder)
+    if isinstance(wrapper, Encoder):
+        return
+    generation = wrapper.model.generation_config
+    generation.cache_implementation = None  # the graph has one kind of cache
+    generation.to_json_file(folder / "generation_config.json")
+    if len(set(wrapper.head_shapes)) > 1:
         warn_once("this model's keys and values differ in shape, so the ONNX export has no genai_config.json.")
     else:
-        _write_genai_config(decoder, folder)
+        _write_genai_config(wrapper, folder)
 
 
-def _write_transformers_configs(decoder: Decoder, folder: Path) -> None:
-    config = copy.deepcopy(decoder.model.config)
+def _write_model_config(model: PreTrainedModel, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
     remove_notice(config)
     for key in ("quantization_config", "_pre_quantization_dtype"):  # a reader would ask for the plugin
         vars(config).pop(key, None)
-    config.dtype, config.use_cache = "float32", True
-    if decoder.model._auto_class is not None:  # a reader needs remote code to open the config
-        custom_object_save(decoder.model, folder, config=config)
+    config.dtype = "float32"
+    if model.can_generate():
+        config.use_cache = True
+    if model._auto_class is not None:  # a reader needs remote code to open the config
+        custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    generation = decoder.model.generation_config
-    generation.cache_implementation = None  # the graph has one kind of cache
-    generation.to_json_file(folder / "generation_config.json")
 
 
 def _without_nulls(settings: Mapping[str, object]) -> dict[str, object]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -19,6 +20,7 @@ from ...formats.onnx import GRAPH_FILE
 from ...nn.layer import QuantLayer
 from .blocks import to_blocks
 from .decoder import Decoder
+from .encoder import Encoder
 from .nodes import CONTRIB, NodeBuilder
 from .tracing import DOMAIN, summarize_error
 
@@ -43,14 +45,14 @@ def _quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def build(program: ExportedProgram, decoder: Decoder, folder: Path) -> ir.Model:
+def build(program: ExportedProgram, wrapper: Decoder | Encoder, folder: Path) -> ir.Model:
     """Writes the data file, and returns the graph, whose activations are exact."""
     try:
         with _quiet_exporter():
             exported = torch.onnx.export(
                 program,
-                input_names=decoder.input_names,
-                output_names=decoder.output_names,
+                input_names=wrapper.input_names,
+                output_names=wrapper.output_names,
                 opset_version=_OPSET,
                 optimize=False,
                 verbose=False,
@@ -61,16 +63,35 @@ def build(program: ExportedProgram, decoder: Decoder, folder: Path) -> ir.Model:
     model = exported.model
     # Folding the transpose of a dense head would copy it.
     onnxscript.optimizer.optimize_ir(model, should_fold=lambda node: False if node.op_type == "Transpose" else None)
-    _name_axes(model.graph, decoder)
+    if isinstance(wrapper, Decoder):
+        _name_axes(model.graph, wrapper)
+    else:
+        _name_encoder_axes(model.graph, wrapper)
     with (folder / DATA_FILE).open("wb") as data:
         for value in model.graph.initializers.values():
             if value.const_value.nbytes > _INLINE_BYTES:
                 value.const_value = _append_tensor(data, value.const_value, value.name)
-        _expand_placeholders(model.graph, decoder.model, data)
+        _expand_placeholders(model.graph, wrapper.model, data)
     model.opset_imports.pop(DOMAIN, None)
     model.opset_imports[CONTRIB] = 1
     # The metadata holds stack traces, with the paths of this machine.
     return ir.passes.Sequential(passes.NameFixPass(), passes.ClearMetadataAndDocStringPass())(model).model
+
+
+def _forget_axis_names(graph: ir.Graph) -> None:
+    """torch made these up."""
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.shape is not None:
+                value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+
+
+def _name_encoder_axes(graph: ir.Graph, encoder: Encoder) -> None:
+    _forget_axis_names(graph)
+    names = ["batch_size", *["sequence_length"] * encoder.reads_text]
+    for value in (*graph.inputs, *graph.outputs):
+        sizes = zip_longest(value.shape, names[: len(value.shape)])
+        value.shape = ir.Shape([size if isinstance(size, int) else name for size, name in sizes])
 
 
 def _name_axes(graph: ir.Graph, decoder: Decoder) -> None:
@@ -79,10 +100,7 @@ def _name_axes(graph: ir.Graph, decoder: Decoder) -> None:
     total = f"{past} + {new}"
     logits, *presents = graph.outputs
     width = logits.shape[-1]
-    for node in graph.all_nodes():  # forget the names that torch made up
-        for value in node.outputs:
-            if value.shape is not None:
-                value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    _forget_axis_names(graph)
     logits.shape = ir.Shape([batch, new, width])
     count = len(decoder.token_names)
     for value in graph.inputs[:count]:

@@ -1,10 +1,10 @@
-"""Traces a decoder with a placeholder for each packed layer, and finds the lengths that the trace holds for."""
+"""Traces a model with a placeholder for each packed layer, and finds the lengths that the trace holds for."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -15,9 +15,11 @@ from ...compat.tracing import traceable
 from ...log import warn_once
 from ...nn.layer import QuantLayer
 from .decoder import Decoder
+from .encoder import Encoder
 
 DOMAIN = "hf_quant_plugin"
 _BATCH, _NEW, _PAST = 2, 3, 5  # all different, and not 0 or 1, or the tracer takes them for constants
+_LONGEST_TEXT = 1 << 15  # for an encoder whose config states no limit
 
 
 class _Call(NamedTuple):
@@ -64,13 +66,49 @@ def trace(decoder: Decoder) -> ExportedProgram:
     tokens = decoder.make_tokens(torch.ones((_BATCH, _PAST + _NEW), dtype=torch.int64), _NEW)
     past = decoder.make_past(_BATCH, _PAST)
     shapes = [{0: Dim.AUTO, 1: Dim.AUTO} for _ in tokens], [{0: Dim.AUTO, 2: Dim.AUTO} for _ in past]
-    try:
-        with _using_placeholders(decoder.model), traceable(decoder.model):
-            program = torch.export.export(decoder, (tokens, past), dynamic_shapes=shapes, strict=False)
-    except Exception as error:  # a model's own code can raise anything
-        raise ValueError(f"torch.export cannot trace its forward pass ({summarize_error(error)}).") from error
+    program = _export(decoder, (tokens, past), shapes)
     _check_lengths(program, decoder.context_length)
     return program
+
+
+def trace_encoder(encoder: Encoder) -> ExportedProgram:
+    """The same for an encoder. Images keep their size."""
+    inputs = encoder.make_inputs(_BATCH, _NEW + _PAST - 1)
+    roles = ("batch", "new")[: 1 + encoder.reads_text]
+    program = _export(encoder, (inputs,), ([dict.fromkeys(range(len(roles)), Dim.AUTO) for _ in inputs],))
+    traced = _list_inputs(program)
+    sizes = {_as_symbol(size): role for tensor in traced for size, role in zip(tensor.shape, roles, strict=False)}
+    limit = min(encoder.context_length, _LONGEST_TEXT)
+    calls = (call for guard in _list_guards(traced) for call in _find_violations(guard, sizes, limit))
+    if call := min((call for call in calls if call.new < limit - 2 or not encoder.reads_text), default=None):
+        raise ValueError(
+            f"its code takes another path for a batch of {call.batch} with {call.new} tokens each, and a traced "
+            "graph holds only one path."
+        )
+    return program
+
+
+def _export(wrapper: Decoder | Encoder, inputs: tuple[object, ...], shapes: tuple[object, ...]) -> ExportedProgram:
+    try:
+        with _using_placeholders(wrapper.model), traceable(wrapper.model):
+            return torch.export.export(wrapper, inputs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:  # a model's own code can raise anything
+        raise ValueError(f"torch.export cannot trace its forward pass ({summarize_error(error)}).") from error
+
+
+def _list_inputs(program: ExportedProgram) -> list[Any]:
+    return [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+
+
+def _list_guards(inputs: Sequence[Any]) -> set[sympy.Basic]:
+    shape_env = inputs[0].fake_mode.shape_env
+    return {sympy.sympify(shape_env.replace(guard.expr)) for guard in shape_env.guards}
+
+
+def _as_symbol(size: object) -> sympy.Expr:
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+        raise ValueError("its forward pass fixes the batch size or a length when it is traced.")
+    return size.node.expr
 
 
 def _find_violations(guard: sympy.Basic, roles: Mapping[sympy.Expr, str], context_length: int) -> Iterator[_Call]:
@@ -91,9 +129,7 @@ def _find_roles(inputs: Sequence[Tensor]) -> dict[sympy.Expr, str]:
         is_cache, is_mask = tensor.dim() == 4, index == 1
         length = (tensor.shape[2], "past") if is_cache else (tensor.shape[1], "total" if is_mask else "new")
         for size, role in ((tensor.shape[0], "batch"), length):
-            if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-                raise ValueError("its forward pass fixes the batch size or a length when it is traced.")
-            roles[size.node.expr] = role
+            roles[_as_symbol(size)] = role
     return roles
 
 
@@ -102,10 +138,8 @@ def _check_lengths(program: ExportedProgram, context_length: int) -> None:
 
     So they are evaluated here. Sizes of 0 and 1 leave no guard; the comparison with torch runs those.
     """
-    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
-    roles = _find_roles(inputs)
-    shape_env = inputs[0].fake_mode.shape_env
-    guards = {sympy.sympify(shape_env.replace(guard.expr)) for guard in shape_env.guards}
+    inputs = _list_inputs(program)
+    roles, guards = _find_roles(inputs), _list_guards(inputs)
     violations = [call for guard in guards for call in _find_violations(guard, roles, context_length)]
     if not violations:
         return

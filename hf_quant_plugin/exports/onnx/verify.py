@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...compat.tracing import rope_reach
 from .decoder import Decoder
+from .encoder import Encoder
 from .tracing import summarize_error
 
 TOLERANCE = 2e-3  # the relative error of one token's logits; both sides are fp32 with exact activations
@@ -90,11 +91,31 @@ def _run_case(session: onnxruntime.InferenceSession, decoder: Decoder, case: _Ca
             )
 
 
-def compare_with_torch(path: Path, decoder: Decoder) -> None:
-    """Raises unless the graph at `path` gives the decoder's logits."""
+def _run_encoder(session: onnxruntime.InferenceSession, encoder: Encoder, inputs: list[Tensor]) -> None:
+    where = f"on an input of shape {list(inputs[0].shape)}"
+    feed = {name: tensor.numpy() for name, tensor in zip(encoder.input_names, inputs, strict=True)}
+    try:
+        outputs = session.run(encoder.output_names, feed)
+    except Exception as error:
+        raise ValueError(f"ONNX Runtime fails {where} ({summarize_error(error)}).") from error
+    for name, found, expected in zip(encoder.output_names, outputs, encoder(inputs), strict=True):
+        difference = (torch.from_numpy(found) - expected).float().norm() / expected.float().norm()
+        if not difference <= TOLERANCE:
+            raise ValueError(
+                f"ONNX Runtime's {name} differs from torch's by {difference:.2%} {where}. "
+                "The model does something there that its trace did not record."
+            )
+
+
+def compare_with_torch(path: Path, wrapper: Decoder | Encoder) -> None:
+    """Raises unless the graph at `path` gives the model's outputs."""
     try:
         session = _open_session(path)
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise ValueError(f"ONNX Runtime does not load the graph ({summarize_error(error)}).") from error
-    for case in _make_cases(decoder):
-        _run_case(session, decoder, case)
+    if isinstance(wrapper, Encoder):
+        for inputs in wrapper.make_cases():
+            _run_encoder(session, wrapper, inputs)
+    else:
+        for case in _make_cases(wrapper):
+            _run_case(session, wrapper, case)

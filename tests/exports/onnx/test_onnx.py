@@ -248,7 +248,6 @@ def test_a_window_that_only_the_cache_applies_is_refused(tmp_path):
         ("mamba", "another kind of state"),
         ("rwkv", "another kind of state"),
         ("t5", "decoder-only"),
-        ("bert", "decoder-only"),
     ],
 )
 def test_a_model_with_no_key_value_cache_says_so(tiny, tmp_path, kind, reason):
