@@ -3,6 +3,7 @@
 import copy
 import difflib
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -27,6 +28,7 @@ QUANT_METHOD = "hf_quant_plugin"
 FORMAT_VERSION = 2  # the newest that this release reads
 IMPORTED = "imported"  # the saved method of a checkpoint that another library quantized
 _GROUP_SIZE = 64
+_SIZE = re.compile(r"(?P<number>\d{1,18}(\.\d{1,9})?) ?(?P<prefix>[kmgt]?)(?P<binary>(?<=[kmgt])i)?b?", re.I | re.A)
 MAX_PATTERNS = 10_000
 MAX_PATTERN_LENGTH = 1_000
 
@@ -42,6 +44,7 @@ _WHILE_QUANTIZING = (
     "scale_only",
     "export_format",
     "export_template",
+    "max_size",
 )
 _OPTIONS = (*_SAVED, *_SAVED_WITH_DATA, *_RUN_TIME, *_WHILE_QUANTIZING)
 
@@ -68,6 +71,8 @@ class QuantConfig(QuantizationConfigMixin):
         overrides: Pattern -> `{"codebook", "bits", "group_size", "symmetric"}`. The first match wins.
         embedding_bits: Quantize the input embeddings and the head too, to this many bits.
         target_bits: Average stored bits for each weight, scales included. Chooses `bits` layer by layer.
+        max_size: The most that the saved weights may take, as bytes or as `"4GB"`. Chooses `target_bits`, and
+            `embedding_bits` unless that is given. Not saved.
         calibration: Texts, chats, token ids, model inputs, a Dataset, a file, or `"self"`. Not saved.
         calibration_samples: The most samples to use.
         calibration_length: The most tokens in each.
@@ -104,6 +109,7 @@ class QuantConfig(QuantizationConfigMixin):
         overrides: Mapping[str, Mapping[str, object]] | Sequence[Sequence[object]] | None = None,
         embedding_bits: int | None = None,
         target_bits: float | None = None,
+        max_size: int | str | None = None,
         calibration: object = None,
         calibration_samples: int = 128,
         calibration_length: int = 512,
@@ -138,6 +144,7 @@ class QuantConfig(QuantizationConfigMixin):
             _change_scheme(scheme, changes, f"overrides[{pattern!r}]: ")
         self.embedding_bits = None if embedding_bits is None else _parse_bits("embedding_bits", embedding_bits)
         self.target_bits = _parse_target_bits(target_bits)
+        self.max_size = _parse_size("max_size", max_size)
         self.calibration = calibration
         self.tokenizer = tokenizer
         self.calibration_samples = _parse_integer("calibration_samples", calibration_samples, 1, 100_000)
@@ -268,8 +275,11 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
     traits = method_traits(method)
     has_data = config.calibration is not None
     has_results = config.awq_results is not None
-    has_target = config.target_bits is not None
+    has_target = config.target_bits is not None or config.max_size is not None
+    target = "target_bits" if config.max_size is None else "max_size"
     uses_scales = has_results or config.scale_only
+    if config.max_size is not None and config.target_bits is not None:
+        raise ValueError("max_size chooses target_bits itself. Leave one of them out.")
     if method == IMPORTED:
         raise ValueError(f"method={IMPORTED!r} marks another library's checkpoint, and this one is not quantized.")
     if traits.needs_data and not has_data and not has_results:
@@ -279,14 +289,14 @@ def _check_conflicts(config: QuantConfig, has_bits: bool) -> None:
     if uses_scales and not traits.folds_scales:
         raise ValueError(f"awq_results and scale_only go with method={DEFAULT_WITH_SCALES!r}, not {method!r}.")
     if has_target and has_bits:
-        raise ValueError("target_bits chooses the bits itself. Leave bits out, or fix some layers with overrides.")
+        raise ValueError(f"{target} chooses the bits itself. Leave bits out, or fix some layers with overrides.")
     if has_target and uses_scales:
-        raise ValueError("target_bits cannot go with awq_results or scale_only.")
+        raise ValueError(f"{target} cannot go with awq_results or scale_only.")
     if config.work_dir is not None and not needs_data(config):
         raise ValueError("work_dir is for a run with calibration. Leave it out.")
     if has_target and config.codebook not in (UNIFORM, TRELLIS, AFFINE, *GGML_TYPES):
         raise ValueError(
-            "target_bits chooses among uniform codes, trellis codes or ggml's types, and codebook is "
+            f"{target} chooses among uniform codes, trellis codes or ggml's types, and codebook is "
             f"{config.codebook!r}. Leave one out."
         )
     if is_ggml(config.codebook) and config.embedding_bits:
@@ -306,7 +316,7 @@ def _check_method_makes(method: str, codebook: str) -> None:
 
 def needs_data(config: QuantConfig) -> bool:
     """Whether the model has to run before it can be quantized."""
-    return method_traits(config.method).needs_data or config.target_bits is not None
+    return method_traits(config.method).needs_data or config.target_bits is not None or config.max_size is not None
 
 
 def merge_configs(saved: QuantConfig, passed: QuantConfig) -> QuantConfig:
@@ -458,6 +468,23 @@ def _parse_target_bits(value: object) -> float | None:
     if not isinstance(value, Real) or not 2 <= float(value) <= 9:
         raise ValueError(f"target_bits is {value!r}; it must be a number from 2 to 9.")
     return float(value)
+
+
+def _parse_size(option: str, value: object) -> int | None:
+    """Takes bytes, or a number with a unit. A GB is 10^9 bytes, and a GiB 2^30."""
+    if value is None:
+        return None
+    size = 0.0
+    if isinstance(value, Real) and not isinstance(value, bool):
+        size = float(value)
+    elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        power = " kmgt".index(match["prefix"].lower() or " ")
+        size = float(match["number"]) * (1024 if match["binary"] else 1000) ** power
+    if not 1 <= size < 1e18:
+        raise ValueError(
+            f"{option} is {value!r:.80}; it must be a number of bytes, or a size such as '4GB' or '750MiB'."
+        )
+    return round(size)
 
 
 def _parse_path(option: str, value: object) -> str | None:

@@ -36,6 +36,7 @@ def check_calibration(
     schemes: Mapping[Names, Scheme],
     stacks: Mapping[str, StackLayout],
     tokenizer: Callable[[], PreTrainedTokenizerBase],
+    processor: Callable[[], object] | None = None,
 ) -> Preflight:
     """Raises if the options, the saved AWQ results or the data do not fit the model.
 
@@ -44,6 +45,7 @@ def check_calibration(
         schemes: The scheme of each weight to pack, under all the names of its layer, or the name of its stack.
         stacks: The model's stacks of experts.
         tokenizer: Loads the tokenizer. It is only called if there is text to tokenize.
+        processor: The same, for images or sound.
     """
     plan = LayerPlan.of(schemes, stacks)
     driver = make_driver(model, config, plan)
@@ -59,7 +61,7 @@ def check_calibration(
         _check_can_write_samples(model)
         samples = None
     else:
-        samples = read_samples(data, model, tokenizer, config.calibration_samples, length, config.seed)
+        samples = read_samples(data, model, tokenizer, config.calibration_samples, length, config.seed, processor)
 
     count = len(samples) if samples else config.calibration_samples
     if driver and count < driver.min_samples:

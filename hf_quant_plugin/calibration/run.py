@@ -37,11 +37,12 @@ class Calibration:
         schemes: Mapping[Names, Scheme],
         stacks: Mapping[str, StackLayout],
         tokenizer: Callable[[], PreTrainedTokenizerBase],
+        processor: Callable[[], object] | None = None,
     ) -> None:
         self.model = model
         self.config = config
         self.dtype = model.dtype
-        self.preflight = check_calibration(model, config, schemes, stacks, tokenizer)
+        self.preflight = check_calibration(model, config, schemes, stacks, tokenizer, processor)
         self.notes: dict[str, str] = {}  # for `report`: why a layer is not fully calibrated
         job = f"{type(model).__name__} {model.name_or_path} {config.to_dict()} {config.scale_only}"
         self.is_shared_by_ranks = ranks.meet(job)

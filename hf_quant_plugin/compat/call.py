@@ -96,6 +96,18 @@ def passed_quantization_configs() -> list[object]:
     return [of_model.get("quantization_config"), of_auto_class.get("quantization_config")]
 
 
+def adapter_being_loaded() -> str | None:
+    """The folder or repository of the adapter for which the model's `from_pretrained` call loads a base."""
+    call = _find_call("adapter_folder") if patches.check("adapter_folder") else None
+    return (call or {}).get("_adapter_model_path")
+
+
+def peft_config_being_loaded() -> object:
+    """The config of the adapter for which a call of `AutoPeftModel.from_pretrained` loads a base."""
+    call = _find_call("peft_auto_base") if "peft.auto" in sys.modules and patches.check("peft_auto_base") else None
+    return (call or {}).get("peft_config")
+
+
 def folder_being_saved() -> str | None:
     """The folder that the `save_pretrained` call in progress writes to. Warns if it cannot be found."""
     call = _find_call("save_folder")

@@ -33,13 +33,14 @@ class Patch:
     without_it: str  # what the user loses if the target is gone; it completes the words "..., so"
     names: tuple[str, ...] = ()  # variables, attributes or strings that the target's code must still use
     only_on: int | None = None  # 4 for transformers 4 alone, or 5 for that release and later ones
+    from_minor: int = 0  # the first release of transformers 5 that has the target
 
     @property
     def applies(self) -> bool:
         """Whether the installed transformers should have the target. A test for the feature could not tell a
         target that is gone from one that this release never had."""
-        major = int(transformers.__version__.partition(".")[0])
-        return self.only_on in (None, min(major, 5))
+        major, minor = map(int, transformers.__version__.split(".")[:2])
+        return self.only_on in (None, min(major, 5)) and (major != 5 or minor >= self.from_minor)
 
 
 _AUTO = "transformers.quantizers.auto"
@@ -248,6 +249,41 @@ PATCHES = {
         "It branches on the positions, so a rotary module's `forward` is replaced while ONNX is traced.",
         "a model whose rotary frequencies follow the positions cannot be exported to ONNX",
     ),
+    "adapter_folder": Patch(
+        f"{_MODEL}.from_pretrained",
+        Scope.READ,
+        "No hook tells a quantizer that a base is loaded for an adapter, so that is read from the stack frame.",
+        "an adapter that records its base's settings gets the dense base, and a warning",
+        names=("_adapter_model_path", "hf_quantizer"),
+    ),
+    # transformers' server, in the processes of `hf-quant serve`.
+    "serve_loader": Patch(
+        "transformers.cli.serving.model_manager:ModelLoader",
+        Scope.MODEL,
+        "The server has no option for another loader, so it is given a subclass of its own.",
+        "hf-quant serve cannot start",
+        names=("load_processor", "_load_model"),
+        only_on=5,
+        from_minor=27,
+    ),
+    "serve_requests": Patch(
+        "transformers.cli.serving.utils:BaseHandler._validate_request",
+        Scope.MODEL,
+        "It checks only the names of a request's fields, so their values are checked after it.",
+        "hf-quant serve answers a malformed request with status 500",
+        names=("_valid_params_class",),
+        only_on=5,
+        from_minor=27,
+    ),
+    "serve_runner": Patch(
+        "transformers.cli.serving.model_manager:GenerateRunner",
+        Scope.MODEL,
+        "It runs one request at a time, so it is replaced by a subclass that decodes them together.",
+        "hf-quant serve answers one request at a time",
+        names=("send_results", "unfinished_request_ids", "cancelled_request_ids", "count_tokens", "lock"),
+        only_on=5,
+        from_minor=27,
+    ),
     # transformers, for remote code that this package loads.
     "remote_auto_load": Patch(
         "transformers.models.auto.auto_factory:_BaseAutoModelClass.from_pretrained",
@@ -333,6 +369,20 @@ PATCHES = {
         Scope.PROCESS,
         "It would give the model's code the packed words, as it does for any layer with a `qweight`.",
         "a model whose code reads the weight of an adapted layer may fail",
+    ),
+    "peft_experts": Patch(
+        "peft.tuners.lora.layer:ParamWrapper._activate_lora",
+        Scope.PROCESS,
+        "It adds an adapter to a dense parameter. A packed stack gets a view that adds the adapter's product.",
+        "packed experts take no adapter",
+        names=("get_delta_factors", "get_param"),
+    ),
+    "peft_auto_base": Patch(
+        "peft.auto:_BaseAutoPeftModel.from_pretrained",
+        Scope.READ,
+        "It tells the base nothing of the adapter, whose config is therefore read from its stack frame.",
+        "AutoPeftModel gives an adapter that records its base's settings the dense base, and a warning",
+        names=("peft_config", "base_model_path"),
     ),
     "peft_dense_copy": Patch(
         "peft.utils:ModulesToSaveWrapper.update",
@@ -424,6 +474,13 @@ PATCHES = {
         "It knows quantizers from a fixed list, and this flag is the one way onto it.",
         "prepare_model_for_kbit_training casts dense parameters to fp32, and leaves gradient checkpointing off",
         names=("hqq_quantized",),
+    ),
+    # sentence-transformers.
+    "sentence_card": Patch(
+        "sentence_transformers:SentenceTransformer._create_model_card",
+        Scope.PROCESS,
+        "It replaces the card that a quantized model has saved, so the loading instructions are added again.",
+        "a saved sentence model's card does not say how to load it",
     ),
 }
 

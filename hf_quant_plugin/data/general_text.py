@@ -4,8 +4,10 @@ general_text.txt is model-written for this package. It holds code, chat, mathema
 languages, in parts with `_SEPARATOR` between them.
 """
 
+import textwrap
 from collections.abc import Callable
 from importlib.resources import files
+from itertools import zip_longest
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -20,7 +22,20 @@ _USUAL_SHARE = 1 / 8
 _LARGEST_SHARE = 1 / 2
 # A part with more unknown tokens than this is left out. The model may read proteins, and no language at all.
 _MOST_UNKNOWN = 0.1
+_PASSAGE_BYTES = 400  # a speech model's decoder holds 448 tokens
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+
+
+def _read_parts() -> list[str]:
+    return files(__package__).joinpath("general_text.txt").read_text("utf-8").split(_SEPARATOR)
+
+
+def passages() -> list[str]:
+    """Returns short passages, which take turns among the kinds of text."""
+    parts = [
+        textwrap.wrap(part, _PASSAGE_BYTES // 3 if not part.isascii() else _PASSAGE_BYTES) for part in _read_parts()
+    ]
+    return [passage for turn in zip_longest(*parts) for passage in turn if passage]
 
 
 def general_samples(
@@ -39,7 +54,7 @@ def general_samples(
             "on text that is unlike the data. Pass tokenizer= to avoid that."
         )
         return []
-    parts = files(__package__).joinpath("general_text.txt").read_text("utf-8").split(_SEPARATOR)
+    parts = _read_parts()
     longest = int(_LARGEST_SHARE * tokens / len(parts))
     windows: list[torch.Tensor] = []
     for part in parts:

@@ -55,17 +55,17 @@ def list_data_files(path: Path, split: str) -> list[Path]:
     if not path.is_dir():
         return [path]
     names = sorted((file.relative_to(path) for file in path.rglob("*") if file.is_file()), key=Path.as_posix)
-    names = [name for name in names if not _is_hidden(name) and not _METADATA.fullmatch(name.name)]
+    names = [name for name in names if not is_hidden(name) and not _METADATA.fullmatch(name.name)]
     readable = [name for name in names if format_suffix(name) in (*TEXT_SUFFIXES, *RECORD_SUFFIXES)]
     if not readable:
         suffixes = ", ".join((*TEXT_SUFFIXES, *RECORD_SUFFIXES))
         raise ValueError(f"The folder {path} holds no data file. These kinds are read from a folder: {suffixes}.")
     if others := sorted(set(names) - set(readable)):
         warn_once(f"{len(others):,} files of {path} are of other kinds and are left out, such as {others[0]}.")
-    return [path / name for name in _select_split(readable, split, path)]
+    return [path / name for name in select_split(readable, split, path)]
 
 
-def _is_hidden(name: Path) -> bool:
+def is_hidden(name: Path) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
 
 
@@ -74,7 +74,7 @@ def _split_of(name: Path) -> str | None:
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
-def _select_split(names: list[Path], split: str, folder: Path) -> list[Path]:
+def select_split(names: list[Path], split: str, folder: Path) -> list[Path]:
     splits = {name: _split_of(name) for name in names}
     found = {each for each in splits.values() if each}
     # A few documents may have such a word in their names by chance.

@@ -5,6 +5,7 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -13,6 +14,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..structure.vocabulary import vocabulary_size
 from .contents import Chat, Item, ModelInputs, Pair, TokenIds
+from .general_text import passages
+from .media import find_media, load_processor, read_media, suffixes_for
 from .model_inputs import Inputs, split_rows
 from .reader import read_data
 from .tokens import as_token_ids, tokenize_chat
@@ -34,16 +37,37 @@ def read_samples(
     count: int,
     length: int,
     seed: int,
+    processor: Callable[[], object] | None = None,
 ) -> list[Inputs]:
-    """Returns up to `count` samples of up to `length` tokens.
+    """Returns up to `count` calibration samples: images or sound if the model takes them and `data` has any.
 
-    Records are drawn at random, and long ones fill any room that is left with more windows.
+    Each of those comes with a passage of general text, so that a decoder has something to read.
     """
+    if files := find_media(data, "train", suffixes_for(model)):
+        drawn = sorted(random.Random(seed).sample(files, min(count, len(files))))
+        return read_media(drawn, model, processor or partial(load_processor, None, model), "calibration", passages())
     if isinstance(data, str) and not os.path.exists(os.path.expanduser(data)):
         raise FileNotFoundError(
             f"calibration is {data!r:.200}, which is neither a file nor 'self'. Pass texts as a list."
         )
-    records = read_data(data, "calibration", "train", STREAM_FACTOR * count)
+    return read_text_samples(data, model, tokenizer, count, length, seed, "calibration", "train")
+
+
+def read_text_samples(
+    data: object,
+    model: PreTrainedModel,
+    tokenizer: Callable[[], PreTrainedTokenizerBase],
+    count: int,
+    length: int,
+    seed: int,
+    option: str,
+    split: str,
+) -> list[Inputs]:
+    """Returns up to `count` samples of up to `length` tokens. `option` and `split` are as for `read_data`.
+
+    Records are drawn at random, and long ones fill any room that is left with more windows.
+    """
+    records = read_data(data, option, split, STREAM_FACTOR * count)
     draws = min(len(records), max(_MOST_DRAWS, STREAM_FACTOR * count))
     encoder = _Encoder(model, tokenizer, count, length)
     items: dict[int, Item] = {}
@@ -55,7 +79,8 @@ def read_samples(
         if len(found) == count:
             break
     if not found:
-        raise ValueError("calibration holds no text or tokens. Pass some, or 'self' to let the model write its own.")
+        other_way = ", or 'self' to let the model write its own" * (option == "calibration")
+        raise ValueError(f"{option} holds no text or tokens. Pass some{other_way}.")
     records.announce(items[min(items)], len(items))
 
     samples = [sample for _, sample in sorted(found, key=lambda pair: pair[0])]
@@ -84,7 +109,8 @@ class _Encoder:
             return
         if "input_ids" not in self.input_names:
             raise ValueError(
-                f"This model takes no tokens. Pass calibration as dicts with {self.model.main_input_name}."
+                "This model takes no tokens. "
+                f"Pass a folder of images or sound, or dicts with {self.model.main_input_name}."
             )
         if isinstance(content, Pair):
             yield from split_rows(self._tokenize_pair(content), self.model, self.length, where)

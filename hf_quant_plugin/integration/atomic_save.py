@@ -23,6 +23,7 @@ from ..config import QuantConfig
 from ..formats.foreign import read_settings
 from ..log import warn_once
 from ..nn.layer import QuantLayer
+from . import instructions
 from .remote_code import copy_remote_code
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ def save_adapters(original: Callable[..., None], model: "PeftModel", *args: obje
             shutil.copyfile(folder / "README.md", draft / "README.md")
         call.arguments["save_directory"] = str(draft)
         original(*call.args, **call.kwargs)
+        instructions.add_to_card(draft, instructions.adapter_loader_of(model.active_peft_config))
         _publish(draft, folder)
     return None
 
@@ -108,6 +110,7 @@ def _save_through_draft(original: Callable[..., None], call: BoundArguments, mod
     with atomic.drafting(folder) as draft:
         call.arguments["save_directory"] = str(draft)
         copy_remote_code(model, draft)
+        instructions.add_to_card(draft, _loader_of(model), earlier=folder)
         if call.arguments.get("push_to_hub"):
             with _publishing_before_upload(model, draft, folder):
                 original(*call.args, **{"repo_id": given.split(os.sep)[-1], **call.kwargs})
@@ -115,6 +118,13 @@ def _save_through_draft(original: Callable[..., None], call: BoundArguments, mod
             original(*call.args, **call.kwargs)
         if draft.exists():
             _publish(draft, folder)
+
+
+def _loader_of(model: PreTrainedModel) -> dict[str, object]:
+    """A model that was given an adapter by transformers saves only that."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return instructions.adapter_loader_of(model.peft_config[model.active_adapters()[0]])
+    return instructions.loader_of(model)
 
 
 @contextmanager

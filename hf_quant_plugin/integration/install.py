@@ -4,7 +4,18 @@ from functools import cache
 
 from ..cache import install as growing_cache
 from ..compat import experts
-from . import atomic_save, beside_model, distributed, export_format, gguf, peft, registration, remote_code, routing
+from . import (
+    atomic_save,
+    beside_model,
+    distributed,
+    export_format,
+    gguf,
+    peft,
+    registration,
+    remote_code,
+    routing,
+    sentence_cards,
+)
 from .quantizer import Quantizer
 
 
@@ -22,3 +33,4 @@ def install(check_export: export_format.Check) -> None:
     atomic_save.register()
     remote_code.register()
     peft.register()
+    sentence_cards.register()

@@ -1,4 +1,4 @@
-"""Loading instructions, which are added to the model card whenever a quantized model is pushed."""
+"""Loading instructions, for the card of a quantized model or of an adapter on one, at each save or push."""
 
 import re
 import shlex
@@ -14,13 +14,43 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from .. import atomic
 from ..compat import patches
 from ..compat.loader import is_custom_code
+from ..log import warn_once
+from .address import how_to_install
 from .atomic_push import upload_modified_files
 
 TAG = "hf_quant_plugin"
+_CARD = "README.md"
+_ADAPTER_TASKS = {
+    "CAUSAL_LM": "ForCausalLM",
+    "SEQ_2_SEQ_LM": "ForSeq2SeqLM",
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+    "FEATURE_EXTRACTION": "ForFeatureExtraction",
+}
 _START, _END = f"<!-- {TAG} -->", f"<!-- /{TAG} -->"
 _SECTION = re.compile(f"{_START}.*{_END}", re.DOTALL)
-_NATIVE = """It was quantized with `hf_quant_plugin`, which must be installed, and imported before loading.
+SENTENCES, ADAPTER = "sentence_transformers", "peft"  # the libraries that a loader may name
+_NATIVE_START = """It was quantized with the Python package `hf_quant_plugin`. {install} Then import it before \
+loading, or run `hf-quant enable` once.
+"""
+_ADAPTER = """It is an adapter for a base that was quantized with the Python package `hf_quant_plugin`. {install} Then \
+import it before loading, or run `hf-quant enable` once.
 
+```python
+import hf_quant_plugin  # registers the quantizer
+from peft import {name}
+
+model = {name}.from_pretrained({arguments})
+```"""
+_SENTENCES = """
+```python
+import hf_quant_plugin  # registers the quantizer
+from sentence_transformers import {name}
+
+model = {name}({arguments})
+```"""
+_NATIVE = """
 ```python
 import hf_quant_plugin  # registers the quantizer
 from transformers import {name}
@@ -38,9 +68,9 @@ model = {name}.from_pretrained({arguments}, quantization_config=QuantConfig())
 _ONNX = """It is an ONNX graph, for ONNX Runtime. With `optimum-onnx`:
 
 ```python
-from optimum.onnxruntime import ORTModelForCausalLM
+from optimum.onnxruntime import {ort_name}
 
-model = ORTModelForCausalLM.from_pretrained({arguments})
+model = {ort_name}.from_pretrained({arguments})
 ```"""
 _GGUF = """It is a GGUF file, for llama.cpp, Ollama, LM Studio and their like.
 
@@ -106,7 +136,18 @@ def loading_instructions(loader: Mapping[str, object], name: str, revision: str 
     arguments += ", trust_remote_code=True" if loader["remote_code"] and loader["format"] not in ("gguf", "mlx") else ""
     templates = {"native": _NATIVE, "onnx": _ONNX, "dense": _DENSE, "gguf": _GGUF, "mlx": _MLX}
     commands = _gguf_commands(str(loader["file"]), name if is_on_hub else None, revision) if "file" in loader else ""
-    text = templates.get(str(loader["format"]), _FOREIGN).format(**loader, arguments=arguments, commands=commands)
+    template = templates.get(str(loader["format"]), _FOREIGN)
+    if loader.get("library") == ADAPTER:
+        template = _ADAPTER
+    elif loader["format"] == "native":
+        template = _NATIVE_START + (_SENTENCES if loader.get("library") == SENTENCES else template)
+    elif "`hf_quant_plugin`" in template:
+        template += "\n\n`hf_quant_plugin` is a Python package. {install}"
+    task = re.search(r"For[A-Z]\w+$", str(loader.get("name")))
+    ort_name = "ORTModel" + (task[0] if task else "ForFeatureExtraction")
+    text = template.format(
+        **loader, ort_name=ort_name, arguments=arguments, commands=commands, install=how_to_install()
+    )
     return f"{_START}\n## Loading this model\n{text}\n{_END}"
 
 
@@ -117,6 +158,26 @@ def _gguf_commands(file: str, repository: str | None, revision: str | None) -> s
         branch = ["--revision", revision] if revision else []
         start = shlex.join(["hf", "download", repository, *branch, "--local-dir", "my-model"]) + " && cd my-model"
     return f"{start}\nollama create my-model -f Modelfile && ollama run my-model\nllama-cli -m {shlex.quote(file)}"
+
+
+def add_to_card(folder: Path, loader: Mapping[str, object], earlier: Path | None = None) -> None:
+    """Gives the card in `folder` instructions for loading from there. It keeps all else of the `earlier` folder's."""
+    path = (earlier or folder) / _CARD
+    try:
+        text = path.read_bytes().decode() if path.is_file() else f"---\n{ModelCardData(tags=[TAG]).to_yaml()}\n---\n"
+    except UnicodeDecodeError:
+        warn_once(f"{path} is not UTF-8, so it was left as it is, with no instructions for loading.")
+        return
+    section = loading_instructions(loader, ".", None)
+    text = _SECTION.sub(lambda _: section, text) if _SECTION.search(text) else f"{text.rstrip()}\n\n{section}\n"
+    (folder / _CARD).write_bytes(text.encode())
+
+
+def adapter_loader_of(config: Any) -> dict[str, Any]:
+    """As `loader_of`, for an adapter's PEFT config."""
+    task = getattr(config.task_type, "value", config.task_type)
+    name = "AutoPeftModel" + _ADAPTER_TASKS.get(task, "")
+    return {"name": name, "remote_code": False, "format": "native", "library": ADAPTER}
 
 
 def write_short_card(folder: Path, loader: Mapping[str, object]) -> None:

@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer
 from .. import fusion
 from ..cache import install as cache
 from ..compat import loader, patches
-from ..compat.call import current_request
+from ..compat.call import Request, current_request
 from ..compat.ties import restore_dense_ties
 from ..config import QuantConfig, as_saved, format_version, needs_data, resolve_defaults
 from ..nn.convert import dequantize_layers
@@ -24,6 +24,7 @@ from . import instructions, inventory, parallel, peft, registration, remote_code
 from .export_format import resolve_options
 from .limits import check_limits
 from .loading import Loading, NativeLoading, StreamingLoading, start_quantizing
+from .max_size import fit_size
 from .placement import DeviceMap, check_can_place, place
 from .spill import spilled_state_dict
 
@@ -80,10 +81,15 @@ class Quantizer(HfQuantizer):
     ) -> None:
         request = current_request(checkpoint_files)
         parallel.prepare(model, request)
+        self.start_loading(model, request)
+
+    def start_loading(self, model: PreTrainedModel, request: Request) -> Loading:
         if self.pre_quantized:
             self._loading = NativeLoading(model, self.quantization_config, request, self._saved_counts)
         else:
+            self.quantization_config = fit_size(model, self.quantization_config)
             self._loading = start_quantizing(model, self.quantization_config, request)
+        return self._loading
 
     @property
     def _streaming(self) -> StreamingLoading | None:
@@ -111,10 +117,13 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, *args: object, **kwargs: object
     ) -> PreTrainedModel:
+        loader.finish_on_version_4(model, self._loading.dtype)
+        return self.finish_loading(model)
+
+    def finish_loading(self, model: PreTrainedModel) -> PreTrainedModel:
         loading = self._loading
         del self._loading
         request = loading.request
-        loader.finish_on_version_4(model, loading.dtype)
         loading.finish()
         self.reasons = loading.reasons
         self.write_counts_at_load = loading.write_counts

@@ -6,12 +6,14 @@ from transformers.quantizers import HfQuantizer, auto
 from ..compat import patches
 from ..config import QUANT_METHOD, QuantConfig
 from . import inventory
+from .address import how_to_install
 
 # transformers skips a quant_method that it does not know. Version 5 does refuse an unknown
 # experts_implementation, for any model, and quotes it in the error; so that key carries this notice.
 _NOTICE_KEY = "experts_implementation"
 _NOTICE = (
-    "This model is quantized: `import hf_quant_plugin` before loading it, and do not pass quantization_config=None"
+    "This model is quantized with the Python package hf_quant_plugin. {install} Then `import hf_quant_plugin` before "
+    "loading it, or run `hf-quant enable` once. Do not pass quantization_config=None"
 )
 
 
@@ -25,7 +27,7 @@ def register(quantizer: type[HfQuantizer]) -> None:
 def add_notice(config: PretrainedConfig) -> None:
     """Puts the notice in a quantized model's config, to be saved with it."""
     patches.check("import_notice")  # the notice is written in any case, as another release may load the files
-    vars(config)[_NOTICE_KEY] = _NOTICE
+    vars(config)[_NOTICE_KEY] = _NOTICE.format(install=how_to_install())
 
 
 def remove_notice(config: PretrainedConfig) -> None:

@@ -25,6 +25,7 @@ from ..formats.settings import Foreign, Settings
 from . import side_files
 from .checks import already_quantized
 from .importing import ImportingQuantizer
+from .peft.base_record import config_for_adapter_being_loaded
 from .quantizer import Quantizer
 
 # An attribute of the passed config. It carries another library's settings from one wrapper to the next.
@@ -49,8 +50,10 @@ def _take_settings(
     **kwargs: object,
 ) -> object:
     """Takes another library's settings out of the model's config, before transformers can judge them."""
+    holders = [vars(config), vars(config.get_text_config(decoder=True))]
+    if quantization_config is None and not any(holder.get("quantization_config") for holder in holders):
+        quantization_config = config_for_adapter_being_loaded()
     if quant_method_of(quantization_config) == QUANT_METHOD:
-        holders = [vars(config), vars(config.get_text_config(decoder=True))]
         settings = next(filter(None, map(embedded_settings, holders)), None)
         if settings and is_importable(settings):
             quantization_config = _carrying(as_config(quantization_config), settings)

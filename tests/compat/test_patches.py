@@ -23,14 +23,20 @@ from hf_quant_plugin.integration.loading import calibrated
 
 PAGE = Path(__file__).parents[2] / "docs" / "patches.md"
 HAS_PEFT = importlib.util.find_spec("peft") is not None
-KEYS = [key for key, patch in PATCHES.items() if patch.applies and (HAS_PEFT or not patch.target.startswith("peft"))]
+KEYS = [
+    key
+    for key, patch in PATCHES.items()
+    if patch.applies and importlib.util.find_spec(re.split("[.:]", patch.target)[0])
+]
 
 
 def manual_row(patch):
     target = f"`{patch.target.replace(':', '.')}`"
     if patch.names and patch.scope is not Scope.READ:
         target += " (" + ", ".join(f"`{name}`" for name in patch.names) + ")"
-    release = {None: "", 4: ", on 4.57", 5: ", from 5"}[patch.only_on]
+    release = {None: "", 4: ", on 4.57", 5: ", from 5"}[patch.only_on] + (
+        f".{patch.from_minor}" if patch.from_minor else ""
+    )
     return f"| {target} | {patch.scope.value}{release} | {patch.reason} | {patch.without_it} |"
 
 
@@ -86,7 +92,7 @@ def test_a_renamed_attribute_is_noticed(key, monkeypatch):
 
 
 def test_imports_succeed_with_every_target_removed():
-    keys = [key for key in KEYS if PATCHES[key].scope is Scope.PROCESS]
+    keys = [key for key in KEYS if PATCHES[key].scope is Scope.PROCESS and key != "sentence_card"]  # slow to import
     script = f"""
 import logging, sys
 from importlib.machinery import SourceFileLoader

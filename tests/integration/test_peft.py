@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 from support.models import IDS, load, logits, quantize, relative_error
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_quant_plugin import QuantConfig, report
+from hf_quant_plugin.integration.address import how_to_install
 from hf_quant_plugin.integration.peft.base_record import BASE_KEY
 from hf_quant_plugin.nn.experts import stack_views
 from hf_quant_plugin.nn.layer import QuantLayer
@@ -143,16 +144,39 @@ def test_a_reloaded_and_fused_base_trains_alike(tiny, tmp_path):
     assert relative_error(logits(model.eval()), logits(twin.eval())) < 0.03  # activations are int8 again
 
 
-def test_lora_trains_around_packed_experts_but_not_on_them(tiny, tmp_path, caplog):
+def test_lora_trains_around_packed_experts(tiny, tmp_path):
     model, twin = adapted(exact(tiny("mixtral")), lora(target_modules=["q_proj", "o_proj"])), exact(tiny("mixtral"))
     assert_close(gradients(model), gradients(adapted(twin.dequantize(), lora(target_modules=["q_proj", "o_proj"]))))
-    if any(stack_views(model)):
-        with pytest.raises(ValueError, match="names packed experts"):
-            adapted(exact(tiny("mixtral")), lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
-        assert "this model has packed experts" in caplog.text
     model = adapted(exact(tiny("mixtral"))).eval()
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(peft.PeftModel.from_pretrained(exact(tiny("mixtral")), tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_lora_trains_on_packed_experts(tiny, tmp_path, kind):
+    if not any(stack_views(base := exact(tiny(kind)))):
+        pytest.skip("this release holds each expert in a module of its own")
+    options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
+    model, twin = adapted(base, lora(**options)), adapted(exact(tiny(kind)).dequantize(), lora(**options))
+    found = gradients(model)
+    assert_close(found, gradients(twin))
+    assert sum("experts" in name and gradient.any() for name, gradient in found.items()) == 8
+    assert relative_error(logits(model.eval()), logits(twin.eval())) < 1e-5 and any(stack_views(model))
+    model.save_pretrained(tmp_path)
+    fused = peft.PeftModel.from_pretrained(exact(tiny(kind), fuse=True), tmp_path)
+    fused.generate(IDS, max_new_tokens=2)
+    assert relative_error(logits(fused), logits(twin)) < 1e-4
+    assert relative_error(logits(model.dequantize() and model.merge_and_unload()), logits(twin)) < 1e-4
+
+
+def test_an_adapter_loads_the_base_that_it_records(tiny, tmp_path, caplog):
+    model = adapted(quantize(tiny(), bits=3, group_size=32), lora(task_type="CAUSAL_LM")).eval()
+    model.save_pretrained(tmp_path)
+    for auto in (peft.AutoPeftModelForCausalLM, AutoModelForCausalLM):
+        assert relative_error(logits(auto.from_pretrained(tmp_path)), logits(model)) < 1e-5
+    assert "was trained on" not in caplog.text
+    card = (tmp_path / "README.md").read_text()
+    assert "AutoPeftModelForCausalLM.from_pretrained" in card and how_to_install() in card
 
 
 def test_model_code_reads_the_true_weight_through_an_adapter(tiny):
@@ -269,9 +293,10 @@ def test_an_adapter_warns_on_any_base_but_its_own(tiny, tmp_path, caplog, recipe
     model = adapted(quantize(tiny(), bits=3), config).eval()
     model.save_pretrained(tmp_path)
     auto = peft.AutoPeftModelForCausalLM
-    again = auto.from_pretrained(tmp_path, quantization_config=QuantConfig(bits=3))
-    assert torch.equal(logits(again), logits(model)) and "trained on a base" not in caplog.text
-    auto.from_pretrained(tmp_path)
+    for options in ({}, {"quantization_config": QuantConfig(bits=3)}):
+        again = auto.from_pretrained(tmp_path, **options)
+        assert torch.equal(logits(again), logits(model)) and "trained on a base" not in caplog.text
+    peft.PeftModel.from_pretrained(load(tiny()), tmp_path)
     assert re.search(r"QuantConfig\(method='sinq', bits=3, .* this base is not quantized", caplog.text)
     peft.PeftModel.from_pretrained(quantize(tiny()), tmp_path)
     assert "this base is quantized otherwise" in caplog.text

@@ -11,7 +11,7 @@ from torch.utils._device import DeviceContext
 
 from ...kernels.cpu import fused
 from ...nn.convert import QuantConv1D, QuantLinear
-from ...nn.experts import QuantExperts
+from ...nn.experts import QuantExperts, stack_views
 from ...nn.layer import QuantLayer
 from ..modules import is_adapted, is_packed, original_class
 from .adapters import find_adapter_obstacle
@@ -45,6 +45,8 @@ def find_interception(module: nn.Module) -> str | None:
     """Says what would be lost if the modules inside `module` were not called, or returns None."""
     if any(GLOBAL_HOOKS):
         return "a global hook is registered"
+    if any(not is_packed(view.layer) for _, _, view in stack_views(module)):  # type: ignore[arg-type]
+        return "its experts have an adapter"
     for name, inner in list(module.named_modules())[1:]:
         if inner._forward_hooks or inner._forward_pre_hooks:
             return f"{name} has a hook"

@@ -6,6 +6,7 @@ import torch
 
 from ...calibration.run import Calibration
 from ...compat.ties import declare_ties
+from ...data.media import load_processor
 from ...data.tokenizer import load_tokenizer
 from ..export_format import check_exportable
 from .base import Loading
@@ -17,8 +18,9 @@ class CalibratedLoading(Loading):
     def _prepare_model(self) -> None:
         self.plan = plan = self._plan_for_dense_checkpoint()
         tokenizer = partial(load_tokenizer, self.config.tokenizer, self.model, **self.request.hub_options)
+        processor = partial(load_processor, self.config.tokenizer, self.model, **self.request.hub_options)
         with torch.device("cpu"):  # transformers 5 calls this with the meta device as the default
-            self.calibration = Calibration(self.model, self.config, plan.schemes, plan.stacks, tokenizer)
+            self.calibration = Calibration(self.model, self.config, plan.schemes, plan.stacks, tokenizer, processor)
         self.groups = [group for group in plan.schemes if group[0] not in plan.stacks]
 
     def _finish_packing(self) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from ...compat import patches
 from ...compat.importing import when_imported
 from .. import atomic_save
-from . import base_record, injection, layers, merging, ties
+from . import base_record, experts, injection, layers, merging, ties
 
 
 def register() -> None:
@@ -18,6 +18,7 @@ def register() -> None:
 
 def _wrap_methods() -> None:
     patches.wrap("peft_weight", layers.read_base_weight)
+    patches.wrap("peft_experts", experts.activate)
     patches.wrap("peft_dense_copy", layers.copy_as_dense)
     patches.wrap("peft_dora", layers.run_dora_on_the_kernel)
     patches.wrap("peft_prompt_embeddings", layers.point_out_the_embeddings)

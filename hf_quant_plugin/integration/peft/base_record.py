@@ -1,14 +1,17 @@
-"""Records, in an adapter's config, how its base was quantized, and warns if it is loaded onto another base."""
+"""Records, in an adapter's config, how its base was quantized. Loading makes that base again, or warns of another."""
 
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from transformers.utils import find_adapter_config_file
 
 from ... import atomic
-from ...config import QUANT_METHOD, QuantConfig
+from ...compat.call import adapter_being_loaded, current_call, peft_config_being_loaded
+from ...config import IMPORTED, QUANT_METHOD, QuantConfig
+from ...formats.foreign import read_settings
 from ...log import warn_once
 
 if TYPE_CHECKING:
@@ -19,6 +22,7 @@ BASE_KEY = "trained_on_a_base_quantized_by_hf_quant_plugin"
 # Attributes of a PEFT config: the record that it was read with, and the one that it will be saved with.
 _READ = "_recorded_base"
 _TO_SAVE = "_base_to_record"
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
 def compare_with_base(config: "PeftConfig", model: nn.Module) -> None:
@@ -36,6 +40,28 @@ def compare_with_base(config: "PeftConfig", model: nn.Module) -> None:
     # A base that was loaded from a quantized checkpoint needs no record, as the adapter's config names it.
     was_quantized_on_load = found is not None and not getattr(quantizer, "pre_quantized", True)
     vars(config)[_TO_SAVE] = found if was_quantized_on_load else recorded
+
+
+def config_for_adapter_being_loaded() -> QuantConfig | None:
+    """Returns the recorded settings, if the model that is being loaded is the base of an adapter that has some."""
+    if (config := peft_config_being_loaded()) is not None:
+        return config_from_record(vars(config).get(_READ))
+    if (adapter := adapter_being_loaded()) is None:
+        return None
+    call = current_call() or {}
+    options = {**(call.get("adapter_kwargs") or {}), "token": call.get("token")}
+    path = find_adapter_config_file(adapter, **{name: options[name] for name in _HUB_OPTIONS if options.get(name)})
+    return config_from_record((read_settings(Path(path)) or {}).get(BASE_KEY)) if path else None
+
+
+def config_from_record(record: object, **run_time_options: Any) -> QuantConfig | None:
+    """Returns None if there is no record, or if the base was calibrated, so that its settings cannot make it again."""
+    if not isinstance(record, dict) or record.get("quant_method") != QUANT_METHOD or "calibration_samples" in record:
+        return None
+    if record.get("method") == IMPORTED:
+        return None
+    saved = {*QuantConfig().to_dict(), "codebook"}  # a file from anywhere must not name data to read, or a folder
+    return QuantConfig(**{name: value for name, value in record.items() if name in saved}, **run_time_options)
 
 
 def _as_arguments(settings: Mapping[str, object]) -> str:

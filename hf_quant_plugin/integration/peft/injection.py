@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ...compat import patches
 from ...log import warn_once
 from ...nn.experts import stack_views
 from .base_record import compare_with_base
+from .experts import showing_as_parameters
 from .layers import packed_layers
 from .merging import reporting_writes
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
     from peft.tuners.tuners_utils import BaseTuner
-
-_EXPERTS_ADVICE = "They take no adapter; to train them, load them dense with QuantConfig(skip=...)."
 
 
 def inject_adapter(
@@ -30,15 +30,26 @@ def inject_adapter(
     config = tuner.peft_config[adapter_name]
     _prepare_base(config, model)
     paths = {module: name for name, module in model.named_modules()}
-    stacks = [f".{paths[holder]}.{leaf}" for holder, leaf, _ in stack_views(model)]
-    if targets := _targets_among(config, stacks):  # PEFT would find no such parameter, and go on without it
-        raise ValueError(f"target_parameters has {targets[0]!r}, which names packed experts. {_EXPERTS_ADVICE}")
-    with reporting_writes(model, "initialising this adapter", "Use an initialisation that leaves the base alone."):
+    stacks = {
+        f".{paths[holder].replace('.base_layer', '')}.{leaf}": (holder, leaf) for holder, leaf, _ in stack_views(model)
+    }
+    asked = _targets_among(config, list(stacks))
+    if asked:
+        patches.require("peft_experts")
+    targeted = [stack for name, stack in stacks.items() if any(name.endswith(f".{target}") for target in asked)]
+    with (
+        reporting_writes(model, "initialising this adapter", "Use an initialisation that leaves the base alone."),
+        showing_as_parameters(targeted),
+    ):
         original(tuner, model, adapter_name, *args, **kwargs)
-    if stacks:
-        warn_once(f"this model has packed experts. {_EXPERTS_ADVICE}")
-    if added := _targets_among(config, stacks):  # PEFT adds these for names such as up_proj; they must not be saved
-        config.target_parameters = sorted(set(config.target_parameters) - set(added))
+    if stacks and not asked:
+        leaves = sorted({name.split(".", name.count(".") - 1)[-1] for name in stacks})
+        warn_once(
+            f"this adapter leaves the model's packed experts alone. To train them, set target_parameters={leaves}."
+        )
+    # PEFT adds these for names such as up_proj. They got no adapter, so they must not be saved.
+    if added := set(_targets_among(config, list(stacks))) - set(asked):
+        config.target_parameters = sorted(set(config.target_parameters) - added)
 
 
 def add_adapter(
