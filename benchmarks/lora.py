@@ -1,9 +1,12 @@
 """LoRA on a 4-bit base against LoRA on the dense fp32 one: held-out loss, step time and memory (Linux only)."""
 
 import argparse
+import copy
+import subprocess
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from measure import CACHE, SMALL, best_times, header, machine, row
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_quant_plugin import QuantConfig
+from hf_quant_plugin import QuantConfig, evaluate
 
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RATE = 5e-4
@@ -42,6 +45,13 @@ def step(model: Any, optimiser: torch.optim.Optimizer, ids: torch.Tensor) -> Non
     optimiser.zero_grad()
 
 
+def train(model: Any, optimiser: torch.optim.Optimizer, batches: list[torch.Tensor]) -> None:
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: 1 - done / len(batches))
+    for ids in batches:
+        step(model, optimiser, ids)
+        schedule.step()
+
+
 def windows(name: str, file: Path, count: int, length: int) -> list[torch.Tensor]:
     ids = AutoTokenizer.from_pretrained(name)(file.read_text(), return_tensors="pt", verbose=False).input_ids
     return [ids[:, i * ((ids.shape[1] - length) // count) :][:, :length] for i in range(count)]
@@ -60,14 +70,38 @@ def compare_losses(args: argparse.Namespace) -> None:
     for label, source in reversed(bases(name).items()):
         before = mean_loss(base := load(source), held_out)
         model, optimiser = with_lora(base)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: 1 - done / args.steps)
-        for ids in training:
-            step(model, optimiser, ids)
-            schedule.step()
+        train(model, optimiser, training)
         if args.keep:
             model.save_pretrained(args.keep / label)
         after = mean_loss(model, held_out)
         row(label, before, after, mean_loss(model.merge_and_unload(), held_out) if source != name else "")
+
+
+def compare_merges(args: argparse.Namespace) -> None:
+    name = args.model or SMALL
+    model, optimiser = with_lora(load(name, quantization_config=QuantConfig()))
+    train(model, optimiser, windows(name, args.train, args.steps, args.length))
+    with TemporaryDirectory() as scratch:
+        model.save_pretrained(adapter := Path(scratch, "adapter"))
+        flags = [
+            "--calibration",
+            args.train,
+            "--calibration-samples",
+            "32",
+            "--dtype",
+            "float32",
+            "--eval-windows",
+            "0",
+        ]
+        subprocess.run(["hf-quant", "merge", adapter, merged := Path(scratch, "merged"), *flags], check=True)
+        results = {
+            "the bare base": lambda: load(name, quantization_config=QuantConfig()),
+            "merge_and_unload": lambda: copy.deepcopy(model).merge_and_unload(),
+            "hf-quant merge": lambda: load(merged),
+        }
+        header("model", "KL from the adapted model")
+        for label, make in results.items():
+            row(label, evaluate(make(), model, args.held_out, windows=args.windows, window_length=args.length).kl)
 
 
 def two_steps(result: Connection, source: str | Path, length: int) -> None:
@@ -95,19 +129,21 @@ def compare_steps(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    jobs = {"loss": compare_losses, "step": compare_steps, "memory": compare_memory}
+    jobs = {"loss": compare_losses, "merge": compare_merges, "step": compare_steps, "memory": compare_memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("train", type=Path, nargs="?", help="for loss: WikiText-2's valid.txt, or any other text")
-    parser.add_argument("held_out", type=Path, nargs="?", help="for loss: its test.txt")
-    parser.add_argument("--model", help=f"default: {SMALL} for loss, {MEDIUM} otherwise")
+    parser.add_argument(
+        "train", type=Path, nargs="?", help="for loss and merge: WikiText-2's valid.txt, or any other text"
+    )
+    parser.add_argument("held_out", type=Path, nargs="?", help="for loss and merge: its test.txt")
+    parser.add_argument("--model", help=f"default: {SMALL} for loss and merge, {MEDIUM} otherwise")
     parser.add_argument("--length", type=int, default=256, help="tokens in a step")
     parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--windows", type=int, default=8, help="of held-out text")
     parser.add_argument("--repeats", type=int, default=4)
     parser.add_argument("--keep", type=Path, help="a folder for the trained adapters")
     args = parser.parse_args()
-    if args.job == "loss" and not args.held_out:
+    if args.job in ("loss", "merge") and not args.held_out:
         parser.error("loss needs a text to train on and a held-out one")
     print(machine(), f"{args.length} tokens a step")
     jobs[args.job](args)

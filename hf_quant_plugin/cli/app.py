@@ -13,18 +13,30 @@ from .console import Output, explain, say
 from .flags import LoadFlags, OutputFlags, PlotFlags
 from .options import (
     PATH,
+    combine,
     load_options,
     output_options,
-    parse_json,
     parse_widths,
     plot_options,
     prints_output,
+    quantizing_options,
     run_time_options,
 )
 
-_TEXT_HELP = "Text to measure on: a file or a data set. Default: Python's language reference."
+_TEXT_HELP = "What to measure on: text, a data set, or a folder of images or sound. Default: Python's reference."
 _TEMPLATE_HELP = "For --format gguf: an F16 GGUF file of the model. Only less common architectures need one."
 _COUNT = click.IntRange(min=1)
+_measuring_options = combine(
+    option("--eval-text", metavar="DATA", help=_TEXT_HELP),
+    option(
+        "--eval-windows",
+        type=click.IntRange(min=0),
+        metavar="N",
+        default=4,
+        help="Of 512 tokens; 0 measures nothing. Default: 4.",
+    ),
+)
+_ONE_WIDTH = option("--bits", type=click.IntRange(1, 8), help="1 to 8.")
 _FORMAT = click.Choice(writable_formats(), case_sensitive=False)
 
 
@@ -68,20 +80,10 @@ def app(traceback: bool) -> None:
 @app.command()
 @argument("models", metavar="MODEL...", nargs=-1, required=True)
 @argument("out", type=PATH)
-@option("--method", metavar="NAME", help="rtn, hqq or sinq; with data awq, gptq or tuned. Default: the best that fits.")
 @option(
     "--bits", metavar="N[,N...]", multiple=True, callback=parse_widths, help="1 to 8; a result for each. Default: 4."
 )
-@option("--codebook", metavar="NAME", help="trellis, nf4, fp8, mxfp4, nvfp4, q4_k_m and more. Default: by --format.")
-@option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64.")
-@option("--symmetric", is_flag=True, default=None, help="Store no zero points.")
-@option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated.")
-@option("--overrides", metavar="JSON", callback=parse_json, help="""By pattern, as in '{"down_proj": {"bits": 8}}'.""")
-@option("--embedding-bits", type=int, help="Quantize the embeddings and the head too.")
-@option("--target-bits", type=float, help="Average stored bits for each weight; chooses bits layer by layer.")
-@option("--calibration", metavar="DATA", help="A file, a data set as NAME[:CONFIG[:SPLIT]], or self.")
-@option("--calibration-samples", type=int, help="The most samples to use. Default: 128.")
-@option("--calibration-length", type=int, help="The most tokens in each. Default: 512.")
+@quantizing_options
 @option("--tokenizer", metavar="NAME", help="A tokenizer to use and to copy. Default: the model's.")
 @option("--seed", type=int, help="For drawing samples and for tuning. Default: 0.")
 @option("--tuning-steps", type=int, help="For each block, with --method tuned. Default: 200.")
@@ -92,14 +94,7 @@ def app(traceback: bool) -> None:
 @option("--format", type=_FORMAT, default=NATIVE, help="Default: native.")
 @option("--template", "export_template", type=PATH, help=_TEMPLATE_HELP)
 @load_options
-@option("--eval-text", metavar="DATA", help=_TEXT_HELP)
-@option(
-    "--eval-windows",
-    type=click.IntRange(min=0),
-    metavar="N",
-    default=4,
-    help="Of 512 tokens; 0 measures nothing. Default: 4.",
-)
+@_measuring_options
 @output_options
 @option("--dry-run", is_flag=True, help="Make the checks, print the size and time to expect, and write nothing.")
 @prints_output
@@ -160,7 +155,7 @@ def evaluate(
     loading: LoadFlags,
     picture: PlotFlags,
 ) -> Output:
-    """Measure KL, perplexity and top-1 agreement."""
+    """Measure KL, perplexity and top-1 agreement; for other models, cosine, label agreement or the decoder's KL."""
     _initialize_package()
     from . import comparison
 
@@ -176,7 +171,7 @@ def evaluate(
 @load_options
 @prints_output
 def bench(models: tuple[str, ...], prompt_tokens: int, new_tokens: int, repeats: int, loading: LoadFlags) -> Output:
-    """Measure tokens a second, for quantized or dense models."""
+    """Measure tokens a second, or for other models the time for one input. Dense ones work too."""
     _initialize_package()
     from . import timing
 
@@ -214,3 +209,63 @@ def chat(model: str, system: str | None, max_new_tokens: int, temperature: float
     from . import conversation
 
     conversation.chat(model, system, max_new_tokens, temperature, loading)
+
+
+@app.command()
+@argument("model")
+@option("--port", type=click.IntRange(1, 65535), default=8000, help="Default: 8000.")
+@option("--host", default="127.0.0.1", help="The address to listen on. Default: 127.0.0.1, for this machine alone.")
+@_ONE_WIDTH
+@quantizing_options
+@run_time_options
+@load_options
+def serve(model: str, port: int, host: str, loading: LoadFlags, **config_flags: object) -> None:
+    """Serve a model with OpenAI's API.
+
+    MODEL is a quantized model, an adapter, or a dense model, which the quantizing flags quantize as it loads.
+    """
+    _initialize_package()
+    from . import serving
+
+    serving.serve(model, host, port, loading, config_flags)
+
+
+@app.command()
+@argument("adapter")
+@argument("out", type=PATH)
+@option("--base", metavar="MODEL", help="The model to merge into. Default: the one that the adapter names.")
+@_ONE_WIDTH
+@quantizing_options
+@load_options
+@_measuring_options
+@output_options
+@prints_output
+def merge(
+    adapter: str,
+    out: Path,
+    base: str | None,
+    eval_text: str | None,
+    eval_windows: int,
+    loading: LoadFlags,
+    output: OutputFlags,
+    **config_flags: object,
+) -> Output:
+    """Merge an adapter into its base, and quantize that against the adapted model.
+
+    The result has the base's bits and group size, unless flags say otherwise. Pass the training data as
+    --calibration; without it, the adapted model writes its own.
+    """
+    _initialize_package()
+    from . import merging
+
+    return merging.merge(adapter, out, base, eval_text, eval_windows, loading, output, config_flags)
+
+
+@app.command()
+@option("--undo", is_flag=True, help="Remove what this command added.")
+@prints_output
+def enable(undo: bool) -> Output:
+    """Have every Python program of this environment open quantized models, with no import."""
+    from . import enabling
+
+    return enabling.enable(undo)

@@ -123,7 +123,9 @@ def _name_result(model: str, config: QuantConfig, bits: int | None, names_codebo
     """Returns a name, such as `gpt2-4bit` or `gpt2-nf4`, that is valid for both a folder and a branch."""
     bits_or_target = bits or config.target_bits or config.bits
     ending = f"{bits_or_target:g}bit"
-    if names_codebook and config.codebook != UNIFORM:
+    if config.max_size:
+        ending = f"{config.max_size / 1e6:g}MB"
+    elif names_codebook and config.codebook != UNIFORM:
         ending = config.codebook if bits_or_target == config.bits else f"{config.codebook}-{ending}"
     return re.sub(r"[^\w.-]+|\.\.+", "-", f"{Path(model).resolve().name.removesuffix('.gguf')}-{ending}").lstrip(".-")
 

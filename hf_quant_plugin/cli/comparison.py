@@ -1,32 +1,19 @@
 """`hf-quant eval`: measures models against a reference."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from torch import Tensor
-from transformers import PreTrainedModel
-
-from ..reports.evaluation import error_by_block, evaluate, token_ids
+from ..reports.evaluation import error_by_block
 from ..reports.formatting import align_columns
-from ..reports.record import Measurement, read_record
+from ..reports.record import read_record
 from ..reports.reporting import report
 from . import data, plots
 from .console import Output, say
 from .flags import LoadFlags, PlotFlags
 from .gguf_source import open_source
+from .measuring import Samples, prepare
 from .plots import ComparedModel
 from .source import Source
-
-
-def measure(
-    model: PreTrainedModel, reference: PreTrainedModel, ids: Tensor, label: str, windows: int, window_length: int
-) -> Measurement:
-    """Runs `evaluate` on the tokens `ids`, which come from the text called `label`."""
-    figures = evaluate(model, reference, ids, windows=windows, window_length=window_length)
-    if not math.isfinite(figures.kl):
-        raise ValueError("The model's or the reference's predictions are not finite. Try --dtype float32.")
-    return Measurement(**asdict(figures), text=label)
 
 
 def compare(
@@ -39,14 +26,19 @@ def compare(
     picture: PlotFlags,
 ) -> Output:
     plots.check_flags(picture)
-    sample = data.text(text)
+    sample = None if text is None else data.text(text)
     sources = [open_source(name, loading) for name in models]
     reference_name, commit = (reference, None) if reference else _find_original(sources)
     original = open_source(reference_name, replace(loading, revision=commit))
-    for source in (original, *sources):
-        source.require_language_model("eval")
-    ids = token_ids(sample.value, original.load_tokenizer(), original.skeleton)
-    first_window = ids[: min(window_length, original.context_length)]
+    if original.is_language_model:
+        for source in sources:
+            source.require_language_model("eval against a language model")
+    prepared = prepare(original, original, sample, windows, window_length)
+    if isinstance(prepared, Samples):
+        if picture.plot:
+            raise ValueError("--plot draws a language model's KL on text. Leave it out.")
+        return _compare_samples(models, sources, original, prepared)
+    first_window = prepared.ids[: min(window_length, original.context_length)]
 
     reference_model = original.load()
     results = []
@@ -54,16 +46,31 @@ def compare(
         say(f"Measuring {name}")
         model = source.load()
         layers = report(model)
-        measured = measure(model, reference_model, ids, sample.label, windows, window_length)
+        measured = prepared.measure(model, reference_model)
         errors = error_by_block(model, reference_model, first_window) if picture.plot else None
         results.append(ComparedModel(name, layers, measured, errors))
         del model
 
-    caption = f"Against {original.label}, on {results[0].measured.tokens:,} tokens of {sample.label}"
+    caption = f"Against {original.label}, on {results[0].measured.tokens:,} tokens of {prepared.label}"
     if picture.plot:
         plots.draw_comparison(results, caption, picture.plot)
     table = _format_table(results, report(reference_model).bytes)
     return Output([_format_json(result) for result in results], f"{table}\n{caption}")
+
+
+def _compare_samples(names: Sequence[str], sources: Sequence[Source], original: Source, samples: Samples) -> Output:
+    reference = original.load()
+    results, rows = [], []
+    for name, source in zip(names, sources, strict=True):
+        say(f"Measuring {name}")
+        model = source.load()
+        layers, measured = report(model), samples.measure(model, reference)
+        del model
+        bits, figures = layers.bits_per_weight, dict(measured.list_figures())
+        results.append({"model": name, "bytes": layers.bytes, "bits_per_weight": bits, **asdict(measured)})
+        rows.append((name, f"{layers.bytes / 1e6:,.1f}", f"{bits:.2f}" if bits else "", *figures.values()))
+    table = align_columns([("model", "MB", "bits", *figures), *rows])
+    return Output(results, f"{table}\nAgainst {original.label}, on {len(samples.inputs):,} samples of {samples.label}")
 
 
 def _find_original(sources: Sequence[Source]) -> tuple[str, str | None]:

@@ -9,11 +9,13 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from ..data import files
+from ..data.media import find_media
 from ..data.paths import list_data_files
 from ..data.reader import read_data
 from ..data.samples import STREAM_FACTOR
@@ -61,6 +63,10 @@ def digest(value: object) -> str:
 
 def _resolve(given: str, split: str, stream_limit: int) -> Data:
     path = Path(os.path.expanduser(given))
+    if media := find_media(given, split):
+        with suppress(ValueError):  # it need hold no text. If it does, the model decides which of the two is read.
+            media += list_data_files(path, split)
+        return Data(path, Path(os.path.abspath(path)).name, _digest_files(media))
     if os.path.isfile(path) or (given and os.path.isdir(path) and not _needs_datasets(path, split)):
         records = read_data(path, given, split, stream_limit)  # so that a fault shows before the model is downloaded
         return Data(path, Path(os.path.abspath(path)).name, _digest_files(records.paths))

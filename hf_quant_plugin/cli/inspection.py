@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..formats.gguf.header import read_header
 from ..reports.formatting import format_megabytes
 from ..reports.layer_table import Report
-from ..reports.record import Measurement, read_record
+from ..reports.record import MeasuredAgreement, Measurement, read_record
 from . import checkpoint, gguf_file, plots
 from .console import Output
 from .flags import PlotFlags
@@ -34,7 +34,7 @@ class _Description(NamedTuple):
     format: str
     settings: dict[str, object]
     stored: Report
-    measured: Measurement | None = None
+    measured: Measurement | MeasuredAgreement | None = None
 
 
 def _describe_folder(path: str) -> _Description:

@@ -15,9 +15,9 @@ from ..exports.sources import Sources
 from ..formats import FORMATS, NATIVE
 from ..formats.gguf import find_files
 from ..formats.interface import Exporter
-from ..integration.instructions import loader_of
+from ..integration.instructions import SENTENCES, loader_of
 from ..reports import card
-from ..reports.record import Measurement, Record, hash_file, write_record
+from ..reports.record import MeasuredAgreement, Measurement, Record, hash_file, write_record
 from . import checkpoint
 from .companions import copy_companions, copy_licence, find_companions, has_code
 from .console import say
@@ -34,7 +34,7 @@ class Provenance:
     base_revision: str | None
     original_bytes: int | None
     settings: Mapping[str, object]
-    evaluation: Measurement | None
+    evaluation: Measurement | MeasuredAgreement | None
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,8 @@ class Job(ABC):
             is_own_file = self._exporter and self._exporter.checks_itself
             format = self.format if is_own_file else checkpoint.stored_format(folder)
             loader = loader_of(model, format) | ({"file": find_files(folder)[0].name} if format == "gguf" else {})
+            if format == NATIVE and (folder / "modules.json").exists() and not model.can_generate():
+                loader |= {"name": "SentenceTransformer", "library": SENTENCES}
             if not is_own_file:
                 saved = take_fingerprint(model)
                 del model
@@ -150,7 +152,7 @@ class Job(ABC):
             model.save_pretrained(folder)
         else:
             exporting.export(model, folder, format=self.format, **self._export_options)
-            (folder / card.NAME).unlink(missing_ok=True)  # a fuller one follows
+        (folder / card.NAME).unlink(missing_ok=True)  # a fuller one follows
         if self._exporter and self._exporter.holds_tokenizer:
             copy_licence(self.source.folder, into=folder)
         else:

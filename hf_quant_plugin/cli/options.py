@@ -20,7 +20,7 @@ _Command = Callable[..., object]
 _Decorator = Callable[[_Command], _Command]
 
 
-def _combine(*options: _Decorator) -> _Decorator:
+def combine(*options: _Decorator) -> _Decorator:
     """Returns one decorator that adds all of these options, in this order."""
 
     def add_options(command: _Command) -> _Command:
@@ -73,7 +73,7 @@ def parse_json(context: click.Context, flag: click.Parameter, value: str | None)
         raise click.BadParameter(f"""it is not JSON ({error}). Write '{{"down_proj": {{"bits": 8}}}}'.""") from error
 
 
-load_options = _combine(
+load_options = combine(
     option("--revision", metavar="NAME", help="A branch, tag or commit of a model on the Hub."),
     option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model."),
     option(
@@ -85,7 +85,27 @@ load_options = _combine(
     option("--device-map", metavar="MAP", help="Such as cpu, cuda:1 or auto. Default: the GPUs, or else the CPU."),
     _gather("loading", LoadFlags),
 )
-run_time_options = _combine(
+quantizing_options = combine(
+    option(
+        "--method", metavar="NAME", help="rtn, hqq or sinq; with data awq, gptq or tuned. Default: the best that fits."
+    ),
+    option(
+        "--codebook", metavar="NAME", help="trellis, nf4, fp8, mxfp4, nvfp4, q4_k_m and more. Default: by --format."
+    ),
+    option("--group-size", type=int, help="Inputs for each scale; -1 is a whole row. Default: 64."),
+    option("--symmetric", is_flag=True, default=None, help="Store no zero points."),
+    option("--skip", metavar="PATTERN", multiple=True, help="Leave these modules dense. May be repeated."),
+    option(
+        "--overrides", metavar="JSON", callback=parse_json, help="""By pattern, as in '{"down_proj": {"bits": 8}}'."""
+    ),
+    option("--embedding-bits", type=int, help="Quantize the embeddings and the head too."),
+    option("--target-bits", type=float, help="Average stored bits for each weight; chooses bits layer by layer."),
+    option("--max-size", metavar="SIZE", help="Such as 4GB: the most that the weights may take. Chooses the bits."),
+    option("--calibration", metavar="DATA", help="A file, a folder, a data set as NAME[:CONFIG[:SPLIT]], or self."),
+    option("--calibration-samples", type=int, help="The most samples to use. Default: 128."),
+    option("--calibration-length", type=int, help="The most tokens in each. Default: 512."),
+)
+run_time_options = combine(
     option("--fuse/--no-fuse", default=None, help="Run fused layers where they are verified. Default: on."),
     option(
         "--int8-activations/--no-int8-activations",
@@ -94,14 +114,14 @@ run_time_options = _combine(
     ),
     option("--kv-bits", type=int, metavar="8|4", help="Pack the key-value cache. Default: the model's dtype."),
 )
-output_options = _combine(
+output_options = combine(
     option("--push-to-hub", metavar="REPO", help="Upload the result to this repository."),
     option("--private", is_flag=True, help="Make the repository private, if it is new."),
     option("--base-model", metavar="REPO", help="For the card, where MODEL is a folder: its name on the Hub."),
     option("--overwrite", is_flag=True, help="Replace an earlier, different result."),
     _gather("output", OutputFlags),
 )
-plot_options = _combine(
+plot_options = combine(
     option("--plot", type=PATH, metavar="FILE", help="Draw a picture: .png, .svg or .pdf."),
     option("--overwrite", is_flag=True, help="Replace the picture if it exists."),
     _gather("picture", PlotFlags),

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..calibration.preflight import check_calibration
@@ -14,25 +13,18 @@ from ..calibration.run_settings import code_versions
 from ..config import QuantConfig, needs_data
 from ..exports import exporting
 from ..integration.export_format import resolve_options
+from ..integration.max_size import fit_size
 from ..reports import card
-from ..reports.evaluation import token_ids
 from . import checkpoint, data, estimate
-from .comparison import measure
 from .console import say
 from .data import Data
 from .gguf_source import open_source
 from .job import Job, Provenance
+from .measuring import Samples, Windows, prepare
 from .source import Source
 
 _WINDOW_LENGTH = 512
-
-
-@dataclass(frozen=True)
-class EvalText:
-    """The tokens to measure a result on."""
-
-    ids: Tensor
-    label: str
+_SAMPLES_IN_WINDOW = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,8 @@ class QuantizeJob(Job):
 
     @cached_property
     def _config(self) -> QuantConfig:
-        return resolve_options(QuantConfig(**self.options))
+        config = resolve_options(QuantConfig(**self.options))
+        return config if config.max_size is None else fit_size(self.source.skeleton, config)
 
     @cached_property
     def _plan(self) -> estimate.SizedPlan:
@@ -59,19 +52,20 @@ class QuantizeJob(Job):
         return open_source(name, replace(self.source.flags, revision=None)) if name else self.source
 
     @cached_property
-    def _eval_text(self) -> EvalText | None:
+    def _eval_data(self) -> Windows | Samples | None:
         if not self.windows:
             return None
+        # A model that does not generate gives one figure for each sample, so it gets more and shorter ones.
+        pieces = 1 if self.source.is_language_model or self.source.skeleton.can_generate() else _SAMPLES_IN_WINDOW
         try:
-            self.source.require_language_model("Measuring")
-            tokenizer = self._tokenizer_source.load_tokenizer()
+            return prepare(
+                self.source, self._tokenizer_source, self.text, self.windows * pieces, _WINDOW_LENGTH // pieces
+            )
         except ValueError as error:
             if self.text:
                 raise
-            say(f"The card will have no KL or perplexity. {error}")
+            say(f"The card will have no measure of accuracy, unless --eval-text helps. {error}")
             return None
-        text = self.text or data.text(None)
-        return EvalText(token_ids(text.value, tokenizer, self.source.skeleton), text.label)
 
     @cached_property
     def work_dir(self) -> Path | None:
@@ -117,12 +111,13 @@ class QuantizeJob(Job):
         card.read_metadata(self.source.card_path)
         if self.work_dir and self.work_dir.resolve().is_relative_to(self.stage.target):
             raise ValueError(f"--work-dir is inside {self.stage.target}, which is written in one piece. Move it out.")
-        _ = self._plan, self._eval_text  # making these checks the options and the text
+        _ = self._plan, self._eval_data  # making these checks the options and the text
         if self._exporter:
             exporting.check_plan(self.source.skeleton, self._config, self._plan.layers, self._export_sources)
         if needs_data(self._config):
             model, layers = self.source.skeleton, self._plan.layers
-            check_calibration(model, self._config, layers.schemes, layers.stacks, self._tokenizer_source.load_tokenizer)
+            loaders = self._tokenizer_source.load_tokenizer, self._tokenizer_source.load_processor
+            check_calibration(model, self._config, layers.schemes, layers.stacks, *loaders)
 
     @property
     def _export_options(self) -> dict[str, Any]:
@@ -140,7 +135,7 @@ class QuantizeJob(Job):
         return self._plan.parameters * dtype.itemsize
 
     def estimate_seconds(self) -> float:
-        tokens = min(self.windows * _WINDOW_LENGTH, len(self._eval_text.ids)) if self._eval_text else 0
+        tokens = self._eval_data.tokens if self._eval_data else 0
         return estimate.estimate_seconds(self.source.skeleton, self._config, self._plan, tokens)
 
     def _load_quantized(self) -> PreTrainedModel:
@@ -154,9 +149,9 @@ class QuantizeJob(Job):
 
     def _describe_provenance(self, model: PreTrainedModel) -> Provenance:
         source, measured = self.source, None
-        if text := self._eval_text:
+        if self._eval_data:
             say("Measuring it against the original")
-            measured = measure(model, source.load(), text.ids, text.label, self.windows, _WINDOW_LENGTH)
+            measured = self._eval_data.measure(model, source.load())
         return Provenance(
             base_model=self.base_model or source.repository,
             base_revision=None if self.base_model else source.commit,

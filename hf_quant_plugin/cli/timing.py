@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from ..reports.formatting import align_columns
 from ..reports.reporting import report
 from ..structure.vocabulary import vocabulary_size
+from . import latency
 from .console import Output, say
 from .flags import LoadFlags
 from .gguf_source import open_source
@@ -45,8 +46,10 @@ class _Stopwatch:
 
 def bench(models: Sequence[str], prompt_tokens: int, new_tokens: int, repeats: int, loading: LoadFlags) -> Output:
     sources = [open_source(name, loading) for name in models]
+    if not any(source.is_language_model for source in sources):
+        return latency.bench(models, sources, prompt_tokens, new_tokens, repeats)
     for source in sources:
-        source.require_language_model("bench")
+        source.require_language_model("bench beside a language model")
         if max(prompt_tokens, _DECODE_PROMPT_TOKENS + new_tokens) >= source.context_length:
             raise ValueError(
                 f"{source.name} has a context of {source.context_length:,} tokens. "

@@ -9,12 +9,18 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard, ModelCardData
 from yaml import YAMLError
 
-from ..integration.instructions import TAG, loading_instructions
+from ..integration.instructions import SENTENCES, TAG, loading_instructions
 from .formatting import format_megabytes
-from .record import Record
+from .record import MeasuredAgreement, Record
 
 NAME = "README.md"
 _INHERITED_KEYS = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_FIGURES = {
+    "cosine": "Cosine to the original's embeddings",
+    "label agreement": "Same most likely label or token",
+    "KL": "KL from the original, in nats for each label or token",
+    "correlation": "Correlation with the original's scores",
+}
 # Markup characters, an underscore at the edge of a word, and the colon that would start a link.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
@@ -70,6 +76,8 @@ def _format_header(record: Record, source_card: Path) -> str:
         if format != "dense":
             header["base_model_relation"] = "quantized"
     header["library_name"] = {"onnx": None, "gguf": "gguf", "mlx": "mlx"}.get(str(format), "transformers")
+    if record.loader.get("library") == SENTENCES:
+        header["library_name"] = "sentence-transformers"
     header["tags"] = [TAG] if format in ("native", "dense") else [TAG, format]
     return header.to_yaml()
 
@@ -80,7 +88,10 @@ def _format_figures(record: Record) -> str:
     if record.bits_per_weight:
         rows.append(("Bits for each quantized weight, scales included", "", f"{record.bits_per_weight:.2f}"))
     footnote = ""
-    if measured := record.evaluation:
+    if isinstance(measured := record.evaluation, MeasuredAgreement):
+        rows += [(_FIGURES[name], "", value) for name, value in measured.list_figures()]
+        footnote = f"\n\nMeasured on {measured.samples:,} samples of {_escape(measured.text)}, on `{TAG}`'s kernels."
+    elif measured:
         rows += [
             ("Perplexity", f"{measured.reference_perplexity:.2f}", f"{measured.perplexity:.2f}"),
             ("KL from the original, in nats for each token", "", f"{measured.kl:.4f}"),

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..cache.install import packed_cache_argument
+from ..data.media import find_media, load_processor, suffixes_for
+from ..data.model_inputs import Inputs
 from ..data.sequence import read_sequence
 from ..data.tokenizer import load_tokenizer
 from ..nn.modes import in_eval_mode
 from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
 from ..structure.vocabulary import vocabulary_size
+from .agreement import Agreement, compare, read_inputs
 
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
 _CHUNK = 128
@@ -43,15 +46,18 @@ def evaluate(
     tokenizer: PreTrainedTokenizerBase | str | None = None,
     windows: int = 16,
     window_length: int = 512,
-) -> Evaluation:
-    """Compares two causal language models on evenly spaced windows of a text.
+) -> Evaluation | Agreement:
+    """Compares two models. Causal language models give an `Evaluation` of evenly spaced windows of a text.
+
+    Other models, and images or sound, give an `Agreement`.
 
     Args:
         model: Usually the quantized model.
         reference: Usually the dense one.
         text: The text, the path of a data file or folder, records such as a Dataset's, or token ids.
-        tokenizer: Defaults to the one stored with `reference`.
-        windows: The most windows to score. A short text gets as many as fit.
+            For other models, also a list of texts or of inputs, or a folder of images or sound.
+        tokenizer: Or a processor. It defaults to the one stored with `reference`.
+        windows: The most windows or samples to score. A short text gets as many as fit.
         window_length: Tokens in each, up to the model's context.
     """
     for name, value, least in (("windows", windows, 1), ("window_length", window_length, 2)):
@@ -60,7 +66,29 @@ def evaluate(
     for name, value in (("model", model), ("reference", reference)):
         if not isinstance(value, nn.Module):
             raise TypeError(f"{name} must be a loaded model, not {type(value).__name__}.")
-    ids = token_ids(text, tokenizer, reference)
+    inner = [next((m for m in each.modules() if isinstance(m, PreTrainedModel)), None) for each in (model, reference)]
+    if inner[0] is not None and inner[1] is not None and not _scores_next_tokens(inner[0], inner[1], text):
+        tokenize, process = (cache(partial(load, tokenizer, inner[1])) for load in (load_tokenizer, load_processor))
+        samples = read_inputs(text, inner[1], tokenize, process, windows, window_length)
+        return evaluate_samples(inner[0], inner[1], samples)
+    return evaluate_tokens(model, reference, token_ids(text, tokenizer, reference), windows, window_length)
+
+
+def _scores_next_tokens(model: PreTrainedModel, reference: PreTrainedModel, data: object) -> bool:
+    if reference.config.is_encoder_decoder or not (model.can_generate() or reference.can_generate()):
+        return False
+    return not find_media(data, "test", suffixes_for(reference))
+
+
+@torch.no_grad()
+def evaluate_samples(model: PreTrainedModel, reference: PreTrainedModel, samples: Sequence[Inputs]) -> Agreement:
+    with in_eval_mode(model, reference), _HalfProductsInFloat():
+        return compare(model, reference, samples)
+
+
+def evaluate_tokens(
+    model: PreTrainedModel, reference: PreTrainedModel, ids: Tensor, windows: int, window_length: int
+) -> Evaluation:
     length = min(window_length, len(ids), context_length(reference.config))
     count = min(windows, len(ids) // length)
     stride = (len(ids) - length) // count

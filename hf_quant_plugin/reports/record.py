@@ -33,6 +33,31 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class MeasuredAgreement:
+    """The same for a model that is not scored on next tokens."""
+
+    samples: int
+    cosine: float | None
+    label_agreement: float | None
+    kl: float | None
+    correlation: float | None
+    text: str
+
+    def list_figures(self) -> list[tuple[str, str]]:
+        """Returns the name and the value of each figure that the model has."""
+        figures = (
+            ("cosine", self.cosine, ".5f"),
+            ("label agreement", self.label_agreement, ".1%"),
+            ("KL", self.kl, ".4f"),
+            ("correlation", self.correlation, ".5f"),
+        )
+        return [(name, format(value, style)) for name, value, style in figures if value is not None]
+
+    def __str__(self) -> str:
+        return f"{'; '.join(map(' '.join, self.list_figures()))}, on {self.samples:,} samples of {self.text}"
+
+
+@dataclass(frozen=True)
 class Record:
     """The fields of the file, in its order."""
 
@@ -44,7 +69,7 @@ class Record:
     base_revision: str | None
     original_bytes: int | None
     settings: Mapping[str, object]  # as the card shows them
-    evaluation: Measurement | None
+    evaluation: Measurement | MeasuredAgreement | None
     files: list[str]  # all but the card and this file, as relative paths
     # The first release wrote neither of these, and it ignores them.
     inputs: Mapping[str, str] | None = None  # a digest of all else that shaped the result, such as each source file
@@ -52,7 +77,10 @@ class Record:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    (folder / NAME).write_text(json.dumps({"version": _VERSION, **asdict(record)}, indent=2) + "\n", encoding="utf-8")
+    stored = {"version": _VERSION, **asdict(record)}
+    if isinstance(record.evaluation, MeasuredAgreement):  # under a key of its own, which the first release ignores
+        stored |= {"evaluation": None, "agreement": stored["evaluation"]}
+    (folder / NAME).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 
 def read_record(folder: Path) -> Record | None:
@@ -66,6 +94,8 @@ def read_record(folder: Path) -> Record | None:
     try:
         evaluation = stored.get("evaluation")
         measured = Measurement(**_take_fields(Measurement, evaluation)) if isinstance(evaluation, dict) else evaluation
+        if isinstance(agreement := stored.get("agreement"), dict):
+            measured = MeasuredAgreement(**_take_fields(MeasuredAgreement, agreement))
         record = Record(**_take_fields(Record, {**stored, "evaluation": measured}))
         if not all(map(_is_inside_folder, record.files)):
             raise ValueError("it lists a file outside its folder")
