@@ -16,6 +16,9 @@ nav:
       - trellis.md
       - data.md
       - fine-tuning.md
+      - serving.md
+      - sharing.md
+      - embeddings.md
       - import-export.md
       - gguf.md
       - ollama.md
