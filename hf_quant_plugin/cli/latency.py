@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..data.media import MediaEncoder, suffixes_for
+from ..reports.agreement import length_options
 from ..reports.formatting import align_columns
 from ..reports.reporting import report
 from ..structure.vocabulary import vocabulary_size
@@ -29,8 +30,7 @@ def _make_call(source: Source, model: PreTrainedModel, tokens: int, new_tokens: 
     inputs = {name: each.to(model.device) if isinstance(each, torch.Tensor) else each for name, each in inputs.items()}
     if not model.can_generate():
         return partial(model, **inputs)
-    lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-    return partial(model.generate, **inputs, **lengths, do_sample=False, num_beams=1)
+    return partial(model.generate, **inputs, **length_options(model, new_tokens, is_exact=True))
 
 
 def _time(call: Callable[[], object], device: torch.device) -> float:

@@ -18,6 +18,8 @@ IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 SOUNDS = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
 SECONDS = 30  # the most that is read of one recording
 _PROMPT = "Describe this."
+# Processors' switches that cut an image into tiles. The tiles multiply the work, and teach a calibration little.
+_TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 _USUAL_SIDE = 512  # of a made-up image
 
 
@@ -77,7 +79,7 @@ class MediaEncoder:
         self.takes_images = "pixel_values" in self.names
 
     def read(self, path: Path, text: str | None = None) -> Inputs:
-        """`text` stands for the answer or the caption, in a model that reads one."""
+        """`text` is for calibration. It stands for the answer or the transcript, and keeps an image in one piece."""
         is_image = path.suffix.lower() in IMAGES
         try:
             content = _read_image(path) if is_image else _read_sound(path, self._rate)
@@ -105,6 +107,9 @@ class MediaEncoder:
             inputs = dict(self.processor(content, **options))
         else:
             options |= {"images": [content]} if kind == "image" else {"audio": content}
+            if text and kind == "image":
+                images = getattr(self.processor, "image_processor", None)
+                options |= {switch: False for switch in _TILING if getattr(images, switch, False)}
             if "input_ids" in self.names:
                 options["text"] = [self._write_text(kind, text)]
             inputs = dict(self.processor(**options))

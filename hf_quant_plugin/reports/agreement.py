@@ -46,7 +46,7 @@ def read_inputs(
         if not os.path.exists(os.path.expanduser(data)):
             raise FileNotFoundError(f"text is {os.fspath(data)!r:.200}, but there is no such file or folder.")
     elif isinstance(data, str):
-        data = [{"text": data}]
+        data = [data]
     return read_text_samples(
         data, model, tokenizer, count, min(length, context_length(model.config)), 0, "text", "test"
     )
@@ -78,11 +78,18 @@ def _on_device(inputs: Inputs, model: PreTrainedModel) -> Inputs:
     return {name: move(value) if isinstance(value, Tensor) else value for name, value in inputs.items()}
 
 
+def length_options(model: PreTrainedModel, tokens: int, is_exact: bool = False) -> dict[str, object]:
+    """Returns the arguments of `generate()` for a greedy answer of up to `tokens`, or of exactly that many."""
+    # A speech model warns on each call that names new tokens. Its length counts the start token too.
+    unit, count = ("length", tokens + 1) if model.config.is_encoder_decoder else ("new_tokens", tokens)
+    return {"do_sample": False, "num_beams": 1, f"max_{unit}": count, f"min_{unit}": count if is_exact else 0}
+
+
 def _add_answer(reference: PreTrainedModel, sample: Inputs) -> tuple[Inputs, int | None]:
     """Adds the reference's greedy answer. Returns the inputs, and how many of the last positions predict that."""
     if "decoder_input_ids" in sample:
         return sample, None
-    options = {"max_new_tokens": _ANSWER_TOKENS, "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    options = {**length_options(reference, _ANSWER_TOKENS), "return_dict_in_generate": True}
     ids = reference.generate(**_on_device(sample, reference), **options)["sequences"][:, :-1].cpu()
     if reference.config.is_encoder_decoder:
         return sample | {"decoder_input_ids": ids}, None

@@ -17,7 +17,7 @@ _MOST_UNSORTED = 16
 
 
 def _unavailable() -> str | None:
-    if cpu.FAILED_ISAS:
+    if cpu.FAILED_ISAS and cpu.ISAS:
         warn_once(
             f"the {cpu.FAILED_ISAS[0]} kernel gives wrong results on this machine, so the slower {cpu.ISAS[0]} kernel "
             "runs. Reinstall hf_quant_plugin with another C compiler, and report this with the name of your CPU."
