@@ -70,7 +70,7 @@ def _compare_samples(names: Sequence[str], sources: Sequence[Source], original: 
         results.append({"model": name, "bytes": layers.bytes, "bits_per_weight": bits, **asdict(measured)})
         rows.append((name, f"{layers.bytes / 1e6:,.1f}", f"{bits:.2f}" if bits else "", *figures.values()))
     table = align_columns([("model", "MB", "bits", *figures), *rows])
-    return Output(results, f"{table}\nAgainst {original.label}, on {len(samples.inputs):,} samples of {samples.label}")
+    return Output(results, f"{table}\nAgainst {original.label}, on {measured.sample_count} of {samples.label}")
 
 
 def _find_original(sources: Sequence[Source]) -> tuple[str, str | None]:

@@ -15,6 +15,7 @@ from ..exports import exporting
 from ..integration.export_format import resolve_options
 from ..integration.max_size import fit_size
 from ..reports import card
+from ..reports.record import MeasuredAgreement, Measurement
 from . import checkpoint, data, estimate
 from .console import say
 from .data import Data
@@ -147,15 +148,25 @@ class QuantizeJob(Job):
             options["tokenizer"] = self._tokenizer_source.load_tokenizer()
         return self.source.load(QuantConfig(**options))
 
+    def _measure(self, model: PreTrainedModel) -> Measurement | MeasuredAgreement | None:
+        if not self._eval_data:
+            return None
+        say("Measuring it against the original")
+        original = self.source.load()
+        if isinstance(self._eval_data, Samples) and self.text is None:
+            try:
+                Samples(self._eval_data.inputs[:3], "").measure(original, original)
+            except Exception as error:  # its own code may need more than text, such as boxes or a language
+                say(f"The card will have no measure of accuracy, as the original does not run on plain text: {error}")
+                return None
+        return self._eval_data.measure(model, original)
+
     def _describe_provenance(self, model: PreTrainedModel) -> Provenance:
-        source, measured = self.source, None
-        if self._eval_data:
-            say("Measuring it against the original")
-            measured = self._eval_data.measure(model, source.load())
+        source = self.source
         return Provenance(
             base_model=self.base_model or source.repository,
             base_revision=None if self.base_model else source.commit,
             original_bytes=self.measure_original(),
             settings=self._describe_settings(),
-            evaluation=measured,
+            evaluation=self._measure(model),
         )

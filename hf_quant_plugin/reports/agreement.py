@@ -108,7 +108,9 @@ def _run(model: PreTrainedModel, inputs: Inputs, last: int | None, name: str) ->
     """Returns the outputs to compare: the logits, or else the embeddings, or else the first output."""
     if model.config.is_encoder_decoder and not model.can_generate() and "input_ids" in inputs:
         inputs = {"decoder_input_ids": inputs["input_ids"], **inputs}
-    output = model(**_on_device(inputs, model), return_dict=True)
+    output = model(**_on_device(inputs, model))
+    if not isinstance(output, Mapping):
+        raise ValueError(f"The {name} returns a {type(output).__name__}, so its outputs have no names to go by.")
     tensors = {key: value for key, value in output.items() if isinstance(value, Tensor) and value.dim()}
     chosen = [key for key in tensors if key.endswith("logits")] or [key for key in tensors if key.endswith("_embeds")]
     found = {key: (tensors[key][:, -last:] if last else tensors[key]).float().cpu() for key in chosen or [*tensors][:1]}

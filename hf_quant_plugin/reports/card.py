@@ -90,7 +90,7 @@ def _format_figures(record: Record) -> str:
     footnote = ""
     if isinstance(measured := record.evaluation, MeasuredAgreement):
         rows += [(_FIGURES[name], "", value) for name, value in measured.list_figures()]
-        footnote = f"\n\nMeasured on {measured.samples:,} samples of {_escape(measured.text)}, on `{TAG}`'s kernels."
+        footnote = f"\n\nMeasured on {measured.sample_count} of {_escape(measured.text)}, on `{TAG}`'s kernels."
     elif measured:
         rows += [
             ("Perplexity", f"{measured.reference_perplexity:.2f}", f"{measured.perplexity:.2f}"),

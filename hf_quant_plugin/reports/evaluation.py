@@ -20,7 +20,7 @@ from ..data.tokenizer import load_tokenizer
 from ..nn.modes import in_eval_mode
 from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
-from ..structure.vocabulary import vocabulary_size
+from ..structure.vocabulary import find_output_embeddings, is_stock_model, vocabulary_size
 from .agreement import Agreement, compare, read_inputs
 
 # Positions scored at once. A whole window of fp32 log-probabilities can take gigabytes.
@@ -75,7 +75,9 @@ def evaluate(
 
 
 def _scores_next_tokens(model: PreTrainedModel, reference: PreTrainedModel, data: object) -> bool:
-    if reference.config.is_encoder_decoder or not (model.can_generate() or reference.can_generate()):
+    # Old remote code may have a language model's head, and no `generate`.
+    has_head = not is_stock_model(reference) and find_output_embeddings(reference) is not None
+    if reference.config.is_encoder_decoder or not (model.can_generate() or reference.can_generate() or has_head):
         return False
     return not find_media(data, "test", suffixes_for(reference))
 

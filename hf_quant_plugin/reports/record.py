@@ -43,6 +43,10 @@ class MeasuredAgreement:
     correlation: float | None
     text: str
 
+    @property
+    def sample_count(self) -> str:
+        return f"{self.samples:,} sample{'s' * (self.samples != 1)}"
+
     def list_figures(self) -> list[tuple[str, str]]:
         """Returns the name and the value of each figure that the model has."""
         figures = (
@@ -54,7 +58,7 @@ class MeasuredAgreement:
         return [(name, format(value, style)) for name, value, style in figures if value is not None]
 
     def __str__(self) -> str:
-        return f"{'; '.join(map(' '.join, self.list_figures()))}, on {self.samples:,} samples of {self.text}"
+        return f"{'; '.join(map(' '.join, self.list_figures()))}, on {self.sample_count} of {self.text}"
 
 
 @dataclass(frozen=True)

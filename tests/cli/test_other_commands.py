@@ -135,7 +135,7 @@ def test_bench_counts_the_tokens_that_it_times(model, quantized, tiny, monkeypat
     assert [(each["prefill"], each["decode"]) for each in found] == [pytest.approx((200, 10))] * 2
     assert found[0]["bytes"] == sum(tensor.nbytes for tensor in load_file(model / "model.safetensors").values())
     assert "context of 64" in refusal("bench", tiny("gpt2"))
-    assert "causal language model" in refusal("bench", tiny("t5"))
+    assert "causal language model" in refusal("bench", quantized, tiny("t5"))
 
 
 def test_chat_answers_as_generate_does_with_the_whole_history(quantized):

@@ -81,6 +81,11 @@ def test_the_command_measures_and_times_an_encoder(tmp_path):
     assert all(each["milliseconds"] > 0 for each in as_json("bench", folder, "out", "--repeats", 1))
 
 
+def test_a_model_that_needs_more_than_text_is_quantized_with_no_measure(tmp_path):
+    (result,) = as_json("quantize", save_bert(tmp_path, "BertForMultipleChoice"), "out", "--method", "rtn")
+    assert result["status"] == "done" and result["evaluation"] is None
+
+
 def test_a_folder_of_images_calibrates_and_measures(tmp_path):
     folder, images = save_vit(tmp_path / "vit"), save_images(tmp_path / "images")
     (result,) = as_json("quantize", folder, "out", "--calibration", images, "--eval-text", images)
