@@ -156,8 +156,7 @@ def _search_projections(section: Section, layout: HeadLayout) -> Iterator[_Proje
 
 def _search_rotations(section: Section, projection: _Projection) -> Iterator[_Rotation]:
     """Yields each style of rotation, if the module has rotary tables, and then no rotation."""
-    if not _is_cross(section) and (found := _find_rotary_source(section, projection.value)):
-        source, (cos, sin) = found
+    for source, (cos, sin) in [] if _is_cross(section) else _list_rotary_sources(section, projection.value):
         tables = {"<cos>": cos, "<sin>": sin}
         if isinstance(source, RotaryModule) and source.covers_all_positions:
             cos, sin = (each.flatten(0, -2)[section.run.call.get("positions")] for each in (cos, sin))
@@ -169,20 +168,21 @@ def _search_rotations(section: Section, projection: _Projection) -> Iterator[_Ro
     yield _Rotation(None, projection.query, projection.key, {})
 
 
-def _find_rotary_source(
+def _list_rotary_sources(
     section: Section, value: Tensor
-) -> tuple[RotaryArgument | RotaryModule, tuple[Tensor, Tensor]] | None:
-    """Returns where the cos and sin tables come from, and the tables of this run."""
+) -> list[tuple[RotaryArgument | RotaryModule, tuple[Tensor, Tensor]]]:
+    """Returns where the cos and sin tables may come from, with the tables of this run.
+
+    A block may be given a pair for windows and a pair for the whole context, and use one of them.
+    """
     run = section.run
     if calls := section.calls_of_kind("rotary"):
         (rotary,) = calls
         # Its float arguments only lend a dtype and a device, so the values can stand in for any of them.
         arguments = map_leaves((rotary.args, rotary.kwargs), lambda each: value if each.is_floating_point() else each)
         call = make_template(arguments, {**run.slots, "<value>": value, "<total>": run.total}, f"gives {rotary.name}")
-        return RotaryModule(rotary.name, call, run.covers_all_positions(rotary)), rotary.output
-    if name := run.call.name_of("rotary"):
-        return RotaryArgument(name), run.call.values[name]
-    return None
+        return [(RotaryModule(rotary.name, call, run.covers_all_positions(rotary)), rotary.output)]
+    return [(RotaryArgument(name), run.call.values[name]) for name in run.call.names_of("rotary")]
 
 
 def _find_keys_and_values(section: Section, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
