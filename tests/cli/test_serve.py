@@ -64,10 +64,12 @@ def test_clients_get_what_generate_gives(dense, tmp_path):
         with ask("a dropped connection", max_tokens=200, stream=True) as stream:
             next(iter(stream))
         for name, value in (("messages", "not a list"), ("messages", [{}]), ("max_tokens", "9"), ("temperature", -1)):
-            with pytest.raises(openai.BadRequestError, match=name):
+            with pytest.raises(openai.BadRequestError) as error:
                 ask("hello", **{name: value})
-        with pytest.raises(openai.BadRequestError, match="256"):
+            assert name in error.value.response.text
+        with pytest.raises(openai.BadRequestError) as error:
             ask("past the context " * 20)
+        assert "256" in error.value.response.text
         sampled = [text_of(ask("hello ", temperature=1.5, seed=seed)) for seed in (1, 1, 2)]
         assert sampled[0] == sampled[1] != sampled[2]
         assert text_of(ask("hello ", max_tokens=10)) == expected[0]
