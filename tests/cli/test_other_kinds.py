@@ -90,7 +90,7 @@ def test_a_folder_of_images_calibrates_and_measures(tmp_path):
     folder, images = save_vit(tmp_path / "vit"), save_images(tmp_path / "images")
     (result,) = as_json("quantize", folder, "out", "--calibration", images, "--eval-text", images)
     assert result["evaluation"]["samples"] == 6 and result["evaluation"]["kl"] > 0
-    processor, pil = transformers.AutoImageProcessor.from_pretrained(folder), pytest.importorskip("PIL.Image")
+    processor, pil = transformers.AutoProcessor.from_pretrained(folder), pytest.importorskip("PIL.Image")
     inputs = [dict(processor(pil.open(f).convert("RGB"), return_tensors="pt")) for f in sorted(images.glob("cats/*"))]
     auto = AutoModelForImageClassification
     expected = auto.from_pretrained(folder, quantization_config=QuantConfig(calibration=inputs)).state_dict()
