@@ -9,7 +9,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -63,13 +62,12 @@ def digest(value: object) -> str:
 
 def _resolve(given: str, split: str, stream_limit: int) -> Data:
     path = Path(os.path.expanduser(given))
-    if media := find_media(given, split):
-        with suppress(ValueError):  # it need hold no text. If it does, the model decides which of the two is read.
-            media += list_data_files(path, split)
-        return Data(path, Path(os.path.abspath(path)).name, _digest_files(media))
     if os.path.isfile(path) or (given and os.path.isdir(path) and not _needs_datasets(path, split)):
-        records = read_data(path, given, split, stream_limit)  # so that a fault shows before the model is downloaded
-        return Data(path, Path(os.path.abspath(path)).name, _digest_files(records.paths))
+        if paths := find_media(path, split):
+            paths += _list_any_data_files(path, split)  # the model decides which of the two kinds is read
+        else:  # it is read now, so that a fault shows before the model is downloaded
+            paths = read_data(path, given, split, stream_limit).paths
+        return Data(path, Path(os.path.abspath(path)).name, _digest_files(paths))
     rows = _stream_rows(given, split, stream_limit)
     is_local = os.path.exists(os.path.expanduser(given.partition(":")[0]))
     return Data(rows, Path(given).name if is_local else given, digest(rows))
@@ -82,7 +80,15 @@ def _needs_datasets(folder: Path, split: str) -> bool:
         return True
     if any(folder.rglob("*.arrow")):
         return True
-    return sum(each.stat().st_size for each in list_data_files(folder, split)) > files.MAX_BYTES
+    return sum(each.stat().st_size for each in _list_any_data_files(folder, split)) > files.MAX_BYTES
+
+
+def _list_any_data_files(path: Path, split: str) -> list[Path]:
+    """A folder of images or sound may have none. Reading any other folder raises the error that this drops."""
+    try:
+        return list_data_files(path, split)
+    except ValueError:
+        return []
 
 
 def _digest_files(paths: Iterable[Path]) -> str:

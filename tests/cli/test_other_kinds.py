@@ -12,6 +12,7 @@ from support.models import load, quantize
 from transformers import AutoModel, AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_quant_plugin import QuantConfig, evaluate
+from hf_quant_plugin.cli import data
 from hf_quant_plugin.data.media import MediaEncoder, load_processor
 
 TEXTS = [f"Line {i} of a text, with {i**5} words." for i in range(12)]
@@ -117,6 +118,13 @@ def test_a_language_model_reads_the_text_of_a_folder_that_has_images(model, tmp_
     (folder / "metadata.csv").unlink()
     (folder / "notes.md").write_text("\n".join(TEXTS))
     assert as_json("eval", model, "--reference", model, "--text", folder)[0]["tokens"] > 100
+
+
+def test_a_data_set_with_a_picture_beside_it_is_still_read_by_its_card(tmp_path, monkeypatch):
+    (tmp_path / "README.md").write_text("---\nconfigs:\n- config_name: default\n---\n")
+    (tmp_path / "logo.png").write_bytes(b"")
+    monkeypatch.setattr(data, "_stream_rows", lambda *_: TEXTS)
+    assert data.text(str(tmp_path)).value == TEXTS
 
 
 def test_a_sentence_transformers_card_loads_it_with_that_library(tmp_path, monkeypatch):
