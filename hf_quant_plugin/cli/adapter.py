@@ -13,9 +13,7 @@ from ..integration.peft.base_record import BASE_KEY, config_from_record
 from . import gguf_file
 from .flags import LoadFlags
 from .gguf_source import open_source
-from .source import Source
-
-_CONFIG = "adapter_config.json"
+from .source import ADAPTER_SETTINGS, Source
 
 
 def open_adapter(name: str, flags: LoadFlags, base: str | None = None) -> "Adapter | None":
@@ -23,7 +21,7 @@ def open_adapter(name: str, flags: LoadFlags, base: str | None = None) -> "Adapt
     if gguf_file.is_named(name):
         return None
     files = Source(name, flags)
-    settings = None if (files.folder / "config.json").exists() else read_settings(files.folder / _CONFIG)
+    settings = None if (files.folder / "config.json").exists() else read_settings(files.folder / ADAPTER_SETTINGS)
     return None if settings is None else Adapter(files, settings, base)
 
 
@@ -35,7 +33,9 @@ class Adapter:
             raise ImportError(f"{files.name} is an adapter, which needs PEFT. Run: pip install peft")
         name = base or settings.get("base_model_name_or_path")
         if not isinstance(name, str) or not name:
-            raise ValueError(f"{files.name} does not name its base. Set base_model_name_or_path in its {_CONFIG}.")
+            raise ValueError(
+                f"{files.name} does not name its base. Set base_model_name_or_path in its {ADAPTER_SETTINGS}."
+            )
         self.files, self._record = files, settings.get(BASE_KEY)
         self.base = open_source(name, replace(files.flags, revision=None if base else settings.get("revision")))
 

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..data.media import MediaEncoder, suffixes_for
-from ..reports.agreement import length_options
+from ..reports.agreement import length_options, on_device
 from ..reports.formatting import align_columns
 from ..reports.reporting import report
 from ..structure.vocabulary import vocabulary_size
@@ -27,7 +27,7 @@ def _make_call(source: Source, model: PreTrainedModel, tokens: int, new_tokens: 
     else:
         seeded = torch.Generator().manual_seed(0)
         inputs = {"input_ids": torch.randint(vocabulary_size(model), (1, tokens), generator=seeded)}
-    inputs = {name: each.to(model.device) if isinstance(each, torch.Tensor) else each for name, each in inputs.items()}
+    inputs = on_device(inputs, model)
     if not model.can_generate():
         return partial(model, **inputs)
     return partial(model.generate, **inputs, **length_options(model, new_tokens, is_exact=True))

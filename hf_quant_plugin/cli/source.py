@@ -34,9 +34,9 @@ from .flags import LoadFlags
 
 # Small files that are read, but not copied to a result.
 _SETTINGS = (card.NAME, "config.json", "generation_config.json", "*quant*_config.json", record.NAME)
-_ADAPTER_SETTINGS = "adapter_config.json"
+ADAPTER_SETTINGS = "adapter_config.json"
 # Loading a folder reads these too, if they are there.
-_READ_WITH_WEIGHTS = ("*.index.json", _ADAPTER_SETTINGS, "adapter_model.*", "custom_generate/*.py")
+_READ_WITH_WEIGHTS = ("*.index.json", ADAPTER_SETTINGS, "adapter_model.*", "custom_generate/*.py")
 # The names that transformers gives to weights files, in the order that it prefers them.
 _USUAL_WEIGHTS = (r"model\.safetensors", r"model-\d+-of-\d+\.safetensors", r"pytorch_model(-\d+-of-\d+)?\.bin")
 
@@ -61,7 +61,7 @@ class Source:
 
     def _fetch(self, name: str) -> Path:
         """Downloads all but the weights, and returns their folder in the cache."""
-        patterns = [*_SETTINGS, _ADAPTER_SETTINGS, *companions.PATTERNS]
+        patterns = [*_SETTINGS, ADAPTER_SETTINGS, *companions.PATTERNS]
         if Path(name).exists():
             raise NotADirectoryError(f"{name} is a file. Name the folder that holds it and its config.json.")
         with explaining_hub_errors(name, self.flags.revision):

@@ -1,6 +1,6 @@
 """How far a model is from a reference, where there is no next token of a text to score."""
 
-import os
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ..data.media import find_media, read_media, suffixes_for
 from ..data.model_inputs import Inputs
 from ..data.paths import looks_like_path
 from ..data.samples import read_text_samples
-from ..structure.finite import not_finite_error
+from ..structure.finite import has_finite_logits, not_finite_error
 from ..structure.roles import context_length
 
 _ANSWER_TOKENS = 32
@@ -42,10 +42,7 @@ def read_inputs(
     """Returns up to `count` samples. `model` needs no weights."""
     if files := find_media(data, "test", suffixes_for(model)):
         return read_media(files[:: max(1, len(files) // count)][:count], model, processor, "text")
-    if isinstance(data, str | os.PathLike) and (not isinstance(data, str) or looks_like_path(data)):
-        if not os.path.exists(os.path.expanduser(data)):
-            raise FileNotFoundError(f"text is {os.fspath(data)!r:.200}, but there is no such file or folder.")
-    elif isinstance(data, str):
+    if isinstance(data, str) and not looks_like_path(data):
         data = [data]
     return read_text_samples(
         data, model, tokenizer, count, min(length, context_length(model.config)), 0, "text", "test"
@@ -65,13 +62,13 @@ def compare(model: PreTrainedModel, reference: PreTrainedModel, samples: Sequenc
     joined = {name: torch.cat(parts).double() for name, parts in figures.items()}
     means = {name: values.mean().item() for name, values in joined.items() if name != "scores"}
     if "scores" in joined:
-        means["correlation"] = torch.corrcoef(joined["scores"].T)[0, 1].item() if len(samples) > 2 else float("nan")
-        if means["correlation"] != means["correlation"]:
+        means["correlation"] = torch.corrcoef(joined["scores"].T)[0, 1].item() if len(samples) > 2 else math.nan
+        if math.isnan(means["correlation"]):
             raise ValueError("This model gives one score for a sample, so it needs at least three that differ.")
     return Agreement(len(samples), **means)
 
 
-def _on_device(inputs: Inputs, model: PreTrainedModel) -> Inputs:
+def on_device(inputs: Inputs, model: PreTrainedModel) -> Inputs:
     def move(x: Tensor) -> Tensor:
         return x.to(model.device, model.dtype if x.is_floating_point() else None)
 
@@ -90,7 +87,7 @@ def _add_answer(reference: PreTrainedModel, sample: Inputs) -> tuple[Inputs, int
     if "decoder_input_ids" in sample:
         return sample, None
     options = {**length_options(reference, _ANSWER_TOKENS), "return_dict_in_generate": True}
-    ids = reference.generate(**_on_device(sample, reference), **options)["sequences"][:, :-1].cpu()
+    ids = reference.generate(**on_device(sample, reference), **options)["sequences"][:, :-1].cpu()
     if reference.config.is_encoder_decoder:
         return sample | {"decoder_input_ids": ids}, None
     prompt = sample["input_ids"]
@@ -108,13 +105,13 @@ def _run(model: PreTrainedModel, inputs: Inputs, last: int | None, name: str) ->
     """Returns the outputs to compare: the logits, or else the embeddings, or else the first output."""
     if model.config.is_encoder_decoder and not model.can_generate() and "input_ids" in inputs:
         inputs = {"decoder_input_ids": inputs["input_ids"], **inputs}
-    output = model(**_on_device(inputs, model))
+    output = model(**on_device(inputs, model))
     if not isinstance(output, Mapping):
         raise ValueError(f"The {name} returns a {type(output).__name__}, so its outputs have no names to go by.")
     tensors = {key: value for key, value in output.items() if isinstance(value, Tensor) and value.dim()}
     chosen = [key for key in tensors if key.endswith("logits")] or [key for key in tensors if key.endswith("_embeds")]
     found = {key: (tensors[key][:, -last:] if last else tensors[key]).float().cpu() for key in chosen or [*tensors][:1]}
-    if any(x.isnan().any() or x.isposinf().any() for x in found.values()):
+    if not all(map(has_finite_logits, found.values())):
         raise not_finite_error(f"The {name}'s output")
     return found
 

@@ -19,7 +19,7 @@ from ..data.sequence import read_sequence
 from ..data.tokenizer import load_tokenizer
 from ..nn.modes import in_eval_mode
 from ..structure.finite import has_finite_logits, not_finite_error
-from ..structure.roles import context_length
+from ..structure.roles import context_length, transformers_part
 from ..structure.vocabulary import find_output_embeddings, is_stock_model, vocabulary_size
 from .agreement import Agreement, compare, read_inputs
 
@@ -66,11 +66,10 @@ def evaluate(
     for name, value in (("model", model), ("reference", reference)):
         if not isinstance(value, nn.Module):
             raise TypeError(f"{name} must be a loaded model, not {type(value).__name__}.")
-    inner = [next((m for m in each.modules() if isinstance(m, PreTrainedModel)), None) for each in (model, reference)]
-    if inner[0] is not None and inner[1] is not None and not _scores_next_tokens(inner[0], inner[1], text):
-        tokenize, process = (cache(partial(load, tokenizer, inner[1])) for load in (load_tokenizer, load_processor))
-        samples = read_inputs(text, inner[1], tokenize, process, windows, window_length)
-        return evaluate_samples(inner[0], inner[1], samples)
+    ours, theirs = transformers_part(model), transformers_part(reference)
+    if ours is not None and theirs is not None and not _scores_next_tokens(ours, theirs, text):
+        tokenize, process = (cache(partial(load, tokenizer, theirs)) for load in (load_tokenizer, load_processor))
+        return evaluate_samples(ours, theirs, read_inputs(text, theirs, tokenize, process, windows, window_length))
     return evaluate_tokens(model, reference, token_ids(text, tokenizer, reference), windows, window_length)
 
 

@@ -68,6 +68,11 @@ def context_length(config: PretrainedConfig) -> int:
     return context if context > 1 else sys.maxsize
 
 
+def transformers_part(model: nn.Module) -> PreTrainedModel | None:
+    """Returns the transformers model, from inside whatever wraps it, such as PEFT or sentence-transformers."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
 def quantized_part(model: nn.Module) -> PreTrainedModel | None:
     """Returns the module that `from_pretrained` gave a quantizer, from inside whatever wraps it."""
     return next((module for module in model.modules() if "hf_quantizer" in vars(module)), None)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from ...compat.tracing import cache_keyword, key_value_layers
+from ...structure.roles import transformers_part
 
 _DEFAULT_CONTEXT_LENGTH = 1 << 15  # for a config that states none
 
@@ -30,7 +31,7 @@ class Decoder(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        unwrapped = next(module for module in model.modules() if isinstance(module, PreTrainedModel))  # from PEFT
+        unwrapped = transformers_part(model) or model
         self.cache_keyword = cache_keyword(unwrapped)
         self.token_names = ["input_ids", "attention_mask"]
         if "position_ids" in inspect.signature(unwrapped.forward).parameters:

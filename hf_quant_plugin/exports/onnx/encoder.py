@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...structure.roles import context_length
+from ...structure.roles import context_length, transformers_part
 from ...structure.vocabulary import vocabulary_size
 
 INPUTS = ("input_ids", "pixel_values")
@@ -22,7 +22,7 @@ class Encoder(nn.Module):
         self.model = model
         self.reads_text = model.main_input_name == "input_ids"
         self.input_names = [model.main_input_name, *["attention_mask"] * self.reads_text]
-        unwrapped = next(module for module in model.modules() if isinstance(module, PreTrainedModel))  # from PEFT
+        unwrapped = transformers_part(model) or model
         self._token_types = getattr(model.config, "type_vocab_size", 0)
         if self._token_types > 1 and "token_type_ids" in inspect.signature(unwrapped.forward).parameters:
             self.input_names.append("token_type_ids")
