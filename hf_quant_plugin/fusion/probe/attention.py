@@ -37,7 +37,8 @@ from .norm import find_norm, scramble
 from .run import BATCH, StubCall
 from .trace import BIAS_OPERATIONS, SDPA
 
-_UNKNOWN = "its attention differs from the formulas that fusion supports"
+UNKNOWN_ATTENTION = "its attention differs from the formulas that fusion supports"
+LONG_CONTEXT_DIFFERS = "it treats a long context differently, as with a window of its own"
 _LENGTH_CALLS = tuple(f"<{name}>" for name in LENGTH_METHODS)
 _UPDATES = {update_name(part): part or None for part in ("", *CACHE_PARTS)}
 _BiasSource = BiasArgument | BiasMethod | ZeroBias | None
@@ -81,7 +82,7 @@ def read_attention(section: Section) -> tuple[AttentionPlan, Slots]:
             keys_and_values = _find_keys_and_values(section, rotation.key, projection.value)
             if keys_and_values and (scoring := _search_scoring(section, rotation.query, *keys_and_values)):
                 return _make_plan(section, layout, projection, rotation, scoring), scoring.extras
-    raise NotFusable(_UNKNOWN)
+    raise NotFusable(UNKNOWN_ATTENTION)
 
 
 def _takes_memory(section: Section, layer: StubCall) -> bool:
@@ -98,7 +99,7 @@ def _check_structure(section: Section) -> None:
     updates = [_UPDATES[each.name] for each in section.calls_named(*_UPDATES)]
     singles = (section.calls_of_kind("rotary"), section.calls_of_kind("bias"), section.calls_named(*_LENGTH_CALLS))
     if len(linears) not in (2, 4) or len(section.calls_of_kind("norm")) > 2 or max(map(len, singles)) > 1:
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
     if not _is_cross(section):
         allowed: list[list[str | None]] = [[]] if cache is None or type(cache) is tuple else [[None], [CACHE_PARTS[0]]]
         is_known = updates in allowed and not section.calls_named(MARK, READ)
@@ -109,7 +110,7 @@ def _check_structure(section: Section) -> None:
         is_known = updates == [CACHE_PARTS[1]] and len(marks) == 1 and marks[0][1] is True
         is_known = is_known and marks[0][0] is _cache_index(section.calls_named(*_UPDATES)[0])
     if not is_known:
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
 
 
 def _cache_index(update: StubCall) -> object:
@@ -120,13 +121,13 @@ def _find_head_layout(section: Section) -> HeadLayout:
     """Reads the head size from the first product of q and k, and the numbers of heads from the layers' sizes."""
     products = section.trace.steps_named(SDPA, "matmul")
     if not products:
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
     *qkv, output = section.calls_of_kind("linear")
     head_dim = products[0].shapes[0][-1]
     query_width, qkv_width = output.input.shape[-1], sum(each.output.shape[-1] for each in qkv)
     heads, key_heads = query_width // head_dim, (qkv_width - query_width) // (2 * head_dim)
     if key_heads <= 0 or heads % key_heads or qkv_width != (heads + 2 * key_heads) * head_dim:
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
     return HeadLayout(heads, key_heads, head_dim)
 
 
@@ -303,13 +304,13 @@ def check_cached_cross_attention(plan: AttentionPlan, section: Section) -> None:
         or section.calls_named(*_UPDATES)
         or [each.name for each in linears] != [plan.qkv[0], plan.output]
     ):
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
     norms = [each for each in section.calls_of_kind("norm") if plan.query_norm and each.name == plan.query_norm.module]
     query = _split_heads(linears[0].output, norms[0] if norms else None, plan.layout.head_dim)
     scoring = _search_scoring(section, query, *reads[0].output)
     is_own_layer = make_template(reads[0].args[0], section.run.slots, "gives the cache") == plan.cache.index
     if not is_own_layer or not scoring or scoring[:3] != (plan.scores, plan.arguments.mask, plan.bias):
-        raise NotFusable(_UNKNOWN)
+        raise NotFusable(UNKNOWN_ATTENTION)
 
 
 def check_attends_to_all(plan: AttentionPlan, long: Section) -> None:
@@ -323,4 +324,4 @@ def check_attends_to_all(plan: AttentionPlan, long: Section) -> None:
         for step in long.trace.steps_named(SDPA, "softmax")
     ]
     if len(attended) != 1 or attended[0] not in allowed:
-        raise NotFusable("it treats a long context differently, as with a window of its own")
+        raise NotFusable(LONG_CONTEXT_DIFFERS)

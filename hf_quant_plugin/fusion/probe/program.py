@@ -9,7 +9,13 @@ from torch.utils._pytree import tree_leaves
 from ..calls import Call, NotFusable, Slots
 from ..plan import AttentionPlan, MixturePlan, MlpPlan, NormPlan, ProgramPlan, ResidualPlan, StepPlan, step_slot
 from ..templates import make_template
-from .attention import check_attends_to_all, check_cached_cross_attention, read_attention
+from .attention import (
+    LONG_CONTEXT_DIFFERS,
+    UNKNOWN_ATTENTION,
+    check_attends_to_all,
+    check_cached_cross_attention,
+    read_attention,
+)
 from .flow import Half, find_halves, find_section, main_output
 from .mlp import MLP_OPERATIONS, read_mlp
 from .module_run import ModuleRun, Section, Variant
@@ -18,8 +24,6 @@ from .run import ProbeSettings, StubCall
 from .trace import ARITHMETIC, SDPA
 
 _UNKNOWN_BLOCK = "it does not add attention to its input, and then an MLP to that sum"
-_UNKNOWN_ATTENTION = "its attention differs from the formulas that fusion supports"
-_LONG_CONTEXT_DIFFERS = "it treats a long context differently, as with a window of its own"
 _Cut = Callable[[ModuleRun], list[Half]]
 _Body = AttentionPlan | MlpPlan | MixturePlan
 
@@ -42,9 +46,9 @@ def _cut_block(run: ModuleRun) -> list[Half]:
 def _cut_attention(run: ModuleRun) -> list[Half]:
     section = find_section(run, 0, run.call.hidden)
     if not section or section.end != len(run.probe.stub_calls) or not _attends(section):
-        raise NotFusable(_UNKNOWN_ATTENTION)
+        raise NotFusable(UNKNOWN_ATTENTION)
     if section.calls[-1].output.shape[:-1] != run.call.hidden.shape[:-1]:
-        raise NotFusable(_UNKNOWN_ATTENTION)
+        raise NotFusable(UNKNOWN_ATTENTION)
     return [Half(section, None, None, 1.0, None)]
 
 
@@ -113,14 +117,14 @@ class _ProgramFinder:
         long = self._run_again(is_long=True, cross_heads=short.variant.cross_heads)
         short.probe.trace.check_same_arithmetic(long.probe.trace)
         if short.probe.call_order() != long.probe.call_order() or _passed_on(short) != _passed_on(long):
-            raise NotFusable(_LONG_CONTEXT_DIFFERS)
+            raise NotFusable(LONG_CONTEXT_DIFFERS)
         returned = [each for each in tree_leaves(long.result) if isinstance(each, Tensor)]
         for body, half in zip(bodies, halves, strict=True):
             if isinstance(body, AttentionPlan):
                 check_attends_to_all(body, half.section._replace(run=long))
                 lengths = {each.shape[2] for each in returned if each.shape[3:] == (body.layout.head_dim,)}
                 if lengths - {long.total, long.memory}:
-                    raise NotFusable(_LONG_CONTEXT_DIFFERS)
+                    raise NotFusable(LONG_CONTEXT_DIFFERS)
 
     def _check_cached_cross_attention(self, bodies: Sequence[_Body]) -> None:
         """The first run found the cache without the encoder's keys. All else must be the same once it has them."""
@@ -130,12 +134,12 @@ class _ProgramFinder:
         halves = self._cut(self._run_again(cross_heads=(crosses[0].layout.key_heads, crosses[0].layout.head_dim)))
         _check_plain_between(halves)
         if [half.outline() for half in halves] != [half.outline() for half in self.halves]:
-            raise NotFusable(_UNKNOWN_ATTENTION)
+            raise NotFusable(UNKNOWN_ATTENTION)
         for body, half, first in zip(bodies, halves, self.halves, strict=True):
             if body is crosses[0]:
                 check_cached_cross_attention(crosses[0], half.section)
             elif isinstance(body, AttentionPlan) and read_attention(half.section)[0] != body:
-                raise NotFusable(_UNKNOWN_ATTENTION)
+                raise NotFusable(UNKNOWN_ATTENTION)
             else:
                 half.section.trace.check_same_arithmetic(first.section.trace)
         self._check_long_context(bodies, halves)
