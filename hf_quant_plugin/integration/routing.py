@@ -50,10 +50,11 @@ def _take_settings(
     **kwargs: object,
 ) -> object:
     """Takes another library's settings out of the model's config, before transformers can judge them."""
-    holders = [vars(config), vars(config.get_text_config(decoder=True))]
-    if quantization_config is None and not any(holder.get("quantization_config") for holder in holders):
-        quantization_config = config_for_adapter_being_loaded()
+    recorded = config_for_adapter_being_loaded() if quantization_config is None else None
+    if recorded is not None and not any(holder.get("quantization_config") for holder in _holders_of(config)):
+        quantization_config = recorded
     if quant_method_of(quantization_config) == QUANT_METHOD:
+        holders = _holders_of(config)
         settings = next(filter(None, map(embedded_settings, holders)), None)
         if settings and is_importable(settings):
             quantization_config = _carrying(as_config(quantization_config), settings)
@@ -61,6 +62,11 @@ def _take_settings(
                 for key in ("quantization_config", *CONFIG_KEYS):
                     holder.pop(key, None)
     return original(config, quantization_config, *args, **kwargs)
+
+
+def _holders_of(config: PretrainedConfig) -> list[dict[str, Any]]:
+    """Settings may be in a model's config, or in that of its language model."""
+    return [vars(config), vars(config.get_text_config(decoder=True))]
 
 
 def _carrying(passed: QuantConfig, settings: Settings) -> QuantConfig:
