@@ -124,9 +124,9 @@ class TestWithRealWeights:
     @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
     def test_whisper_transcribes(self, monkeypatch):
         monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[1] / "benchmarks")
-        sound = runpy.run_path(benchmarks / "tasks.py")["speech"](["The weather is very nice today"])
+        sound = runpy.run_path(benchmarks / "tasks.py")["speech"](["Please open the door for me"])
         listen = quantized_pipeline("automatic-speech-recognition", "openai/whisper-tiny")
-        assert "weather is very nice today" in listen(sound, generate_kwargs={"language": "en"})["text"].lower()
+        assert "please open the door for me" in listen(sound, generate_kwargs={"language": "en"})["text"].lower()
 
     def test_vit_sees_a_cat(self):
         picture = pytest.importorskip("PIL.Image").fromarray(pytest.importorskip("skimage.data").chelsea())

@@ -287,7 +287,10 @@ def split_calibration_matches_one_process(folder, kind, method):
     assert same_on_both_ranks(model)
     # Sums in another order may tip a few codes. Leaving out half of the samples moves far more.
     half = alone(partial(calibrate, folder / kind, method, calibration=SAMPLES[:8]))
-    assert differing_codes(model, single) < 0.1 * differing_codes(half, single)
+    ours, whole, halved = (each.model.layers[0] for each in (model, single, half))
+    assert differing_codes(ours, whole) < 0.1 * differing_codes(halved, whole)
+    # A tipped code changes the inputs of every later layer, and so tips more of theirs.
+    assert differing_codes(model, single) < 0.5 * differing_codes(half, single)
 
 
 @check()

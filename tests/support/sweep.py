@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_quant_plugin import QuantConfig, report
+from hf_quant_plugin.fusion.install import unfuse
 from hf_quant_plugin.structure.roles import in_block, in_task_head
 from support.shrinking import VOCABULARY, small_model
 
@@ -89,7 +90,11 @@ def check(dense, method):
     model.save_pretrained(dense.folder / method)
     logits, layers = _logits(model), report(model).layers
     reloaded = AutoModelForCausalLM.from_pretrained(dense.folder / method)
-    assert torch.equal(_logits(reloaded), logits), "the reloaded model has other logits"
+    if [layer.fusion for layer in report(reloaded).layers] != [layer.fusion for layer in layers]:
+        # A model may swap its own modules while it is calibrated, as BigBird does. Fused sums have another order.
+        unfuse(model)
+        unfuse(reloaded)
+    assert torch.equal(_logits(reloaded), _logits(model)), "the reloaded model has other logits"
     dequantized = _logits(reloaded.dequantize())
     errors = {"dense": _error(logits, dense.logits), "dequantized": _error(logits, dequantized)}
     for other, error in errors.items():
