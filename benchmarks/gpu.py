@@ -18,7 +18,7 @@ from hf_quant_plugin import QuantConfig
 from hf_quant_plugin.kernels import ops
 from hf_quant_plugin.kernels.resident import ResidentWeight
 from hf_quant_plugin.kernels.triton import backend as gpu
-from hf_quant_plugin.kernels.triton import variants
+from hf_quant_plugin.kernels.triton import loading, variants
 from hf_quant_plugin.tensor.packing import packed_words
 from hf_quant_plugin.tensor.weight import QuantWeight
 
@@ -101,7 +101,7 @@ def time_kernels(args: argparse.Namespace) -> None:
                 for kernel in ("gemv", "dot", "dense")[rows > 16 :]:
                     with (
                         patch.multiple(variants, **limits(kernel)),
-                        patch.object(gpu, "_plan", gpu._plan.__wrapped__),
+                        patch.object(gpu, "_launches", {}),
                     ):
                         jobs[kernel] = captured(ours, weights)
                 times = {name: 1e6 * time / len(copies) for name, time in best_times(jobs, args.repeats).items()}
@@ -207,8 +207,8 @@ def main() -> None:
             time_kernels(args)
         if CASES.keys() & args.only:
             time_models(args)
-    if gpu._failures:
-        sys.exit(f"These figures are not the kernels': {gpu.kernel_name(torch.cuda.current_device())}")
+    if loading.failures:
+        sys.exit(f"These figures are not the kernels': {loading.kernel_name(torch.cuda.current_device())}")
 
 
 if __name__ == "__main__":

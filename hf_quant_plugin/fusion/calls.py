@@ -90,18 +90,14 @@ class Call:
     roles: Mapping[str, Role]  # only for the arguments that carry a value
 
     @staticmethod
-    def bind(
-        forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object], strict: bool = True
-    ) -> "Call":
-        """Names the arguments. If `strict`, one with a value and no known role is refused; if not, it is ignored."""
+    def bind(forward: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> "Call":
+        """Names the arguments. One with a value and no known role is refused."""
         parameters = parameters_of(forward)
         names = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         values = {**dict(zip(names, args, strict=False)), **kwargs}
         if not names or len(values) != len(args) + len(kwargs) or type(values.get(names[0])) is not Tensor:
             raise NotFusable("its first argument is not a plain tensor of hidden states")
         roles: dict[str, Role] = {names[0]: "hidden"}
-        if not strict:
-            return Call(values, len(args), roles)
         for name, value in values.items():
             default = parameters[name].default if name in parameters else False
             is_default_flag = value is default and isinstance(value, bool)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from ..kernels import ops
 from .dispatch import FusionState
 from .modules import is_packed
 
@@ -28,7 +29,7 @@ def _add_notes(
     if state:
         layers = [each for each in module.modules() if is_packed(each)]
         on_cpu = all(layer.resident().is_tiled for layer in layers)
-        on_gpu = all(layer.resident().qweight.is_cuda for layer in layers)
+        on_gpu = all(ops.merges_launches(layer.resident()) for layer in layers)
         obstacle = state.explain(module)
         if state.part and not obstacle and (on_cpu or (on_gpu and state.part == "MLP")):
             notes.update(dict.fromkeys(layers, f"{state.part}; {reason}" if reason else state.part))

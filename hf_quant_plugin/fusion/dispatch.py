@@ -1,17 +1,19 @@
 """Sends each call of a fused module to a verified fast path, or else to its original forward."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from ..log import warn_once
+from ..nn.last_launch import LastLaunch
 from .calls import Call, NotFusable, classify_call
 from .dependencies import Dependencies
-from .modules import is_adapted, is_linear, is_packed, original_class
-from .plan import Part, SharedInputPlan
-from .probe.plans import Outcome, find_plan
+from .modules import is_adapted, is_packed, original_class
+from .plan import Part
+from .probe.plans import find_plan
 from .runtime import chain
 from .runtime.binding import bind_plan
 from .runtime.chain import Link
@@ -26,6 +28,7 @@ from .runtime.obstacles import (
 )
 from .runtime.program import BoundProgram
 from .runtime.runner import DECLINED, Runner
+from .runtime.shared_input import find_mergeable, run_merged
 
 _NO_DEPENDENCIES = Dependencies()
 
@@ -54,6 +57,7 @@ class FusionState:
         self.layers = layers
         self.sharing_input = sharing_input
         self.called_mixtures = called_mixtures  # those of a block whose routers are the model's own code
+        self.last_launch = LastLaunch()  # of the layers that share an input
         self.dependencies_at_load = _NO_DEPENDENCIES
         # A guard, and the routes that are valid while it holds. Threads share the pair, so it is replaced whole.
         self._current: tuple[Guard, dict[Hashable, Route]] | None = None
@@ -66,6 +70,10 @@ class FusionState:
         forward_pass = chain.current.forward_pass
         if forward_pass and forward_pass.ahead and (result := forward_pass.take(module, args, kwargs)) is not DECLINED:
             return result
+        hidden = _hidden_states(args, kwargs)
+        # On a GPU only an MLP runs fused, so the others need no guard there.
+        if self.part is None or type(hidden) is not Tensor or not (hidden.is_cpu or self.part == "MLP"):
+            return DECLINED
         run, argument_names, _, _, link = self._get_route(module, args, kwargs)
         if not run:
             return DECLINED
@@ -109,24 +117,17 @@ class FusionState:
     def _make_route(
         self, module: nn.Module, guard: Guard, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Route:
-        hidden = args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
-        if type(hidden) is not Tensor or self._find_wrapper(module):
-            return Route()
-        if not has_kernel_for(module, hidden, (*args, *kwargs.values())):
-            return Route()
-        part = self.part if hidden.is_cpu or not self.sharing_input else None
-        if not part and not self._can_merge(module, hidden):
+        hidden = _hidden_states(args, kwargs)
+        assert self.part and isinstance(hidden, Tensor)
+        if self._find_wrapper(module) or not has_kernel_for(module, hidden, (*args, *kwargs.values())):
             return Route()
         try:
             if reason := find_changed_class(module) or (hidden.is_cpu and find_unreadable_vector(module)):
                 raise NotFusable(reason)
-            call = Call.bind(original_class(module).forward, args, kwargs, strict=bool(part))
+            call = Call.bind(original_class(module).forward, args, kwargs)
         except NotFusable as error:
             return Route(reason=str(error) if hidden.is_cpu else None)
-        if part:
-            outcome = find_plan(part, module, call, classify_call(args, kwargs))
-        else:
-            outcome = Outcome(SharedInputPlan(self.sharing_input), None, _NO_DEPENDENCIES)
+        outcome = find_plan(self.part, module, call, classify_call(args, kwargs))
         try:
             run = bind_plan(outcome.plan, module, call) if outcome.plan else None
         except NotFusable as error:
@@ -135,14 +136,9 @@ class FusionState:
         link = Link(module, cast(BoundProgram, run), guard, outcome.dependencies) if can_link else None
         return Route(run, tuple(call.values), outcome.reason if hidden.is_cpu else None, outcome.dependencies, link)
 
-    def _can_merge(self, module: nn.Module, hidden: Tensor) -> bool:
-        layers = [getattr(module, name) for name in self.sharing_input]
-        return launches_are_costly(hidden) and all(is_linear(each) and each.is_plain for each in layers)
 
-
-def launches_are_costly(tensor: Tensor) -> bool:
-    """Whether merging kernel launches saves time on this tensor's device."""
-    return not tensor.is_cpu
+def _hidden_states(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    return args[0] if args else kwargs.get("hidden_states", next(iter(kwargs.values()), None))
 
 
 @cache
@@ -153,10 +149,12 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
     """
 
     def forward(self: Any, *args: object, **kwargs: object) -> object:
-        if not self.training and is_plain_inference() and (state := self._fusion):
-            result = state.run(self, args, kwargs)
-            if result is not DECLINED:
-                return result
+        if self.training or torch.is_grad_enabled() or not (state := self._fusion):
+            return original.forward(self, *args, **kwargs)
+        if is_plain_inference() and (result := state.run(self, args, kwargs)) is not DECLINED:
+            return result
+        if layers := find_mergeable(self, state.sharing_input):
+            return run_merged(partial(original.forward, self, *args, **kwargs), layers, state.last_launch)
         return original.forward(self, *args, **kwargs)
 
     def head_forward(self: nn.Linear, input: Tensor) -> object:
@@ -168,10 +166,17 @@ def make_fused_class(original: type[nn.Module]) -> type[nn.Module]:
             return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
         return _new_fused_module, (original,), self.__getstate__()  # pickle cannot find this class by name
 
+    def replicate(self: nn.Module) -> nn.Module:
+        """DataParallel makes new replicas for every step, and each would be probed again."""
+        replica = original._replicate_for_data_parallel(self)
+        vars(replica).pop("_fusion", None)
+        return replica
+
     chosen: Callable[..., object] = head_forward if original is nn.Linear else forward
     members = {
         "forward": wraps(original.forward)(chosen),
         "__reduce_ex__": reduce,
+        "_replicate_for_data_parallel": replicate,
         "__module__": original.__module__,
         "_unfused": original,
         "_fusion": None,  # for a new module made by `type(module)(...)`, which has passed no probe

@@ -149,7 +149,7 @@ def _install(module: nn.Module, part: Part | None, sharing_input: tuple[str, ...
         layers = tuple(name for name, inner in walk(module) if is_packed(inner) or is_adapted(inner))
         bodies = [step.body for step in outcome.plan.steps] if isinstance(outcome.plan, ProgramPlan) else []
         called = tuple(each.module for each in bodies if isinstance(each, MixturePlan) and not each.formula)
-        state = FusionState(part, layers, () if part == "MLP" else sharing_input, called)
+        state = FusionState(part, layers, sharing_input, called)
     elif sharing_input:
         state = FusionState(None, sharing_input, sharing_input)
     else:

@@ -252,11 +252,4 @@ def index_slot(module: str) -> str:
     return f"<index of {module}>"
 
 
-@dataclass(frozen=True)
-class SharedInputPlan:
-    """Layers that seem to share an input. Each call checks that they really are given the same tensor."""
-
-    layers: tuple[str, ...]
-
-
-Plan = ProgramPlan | ExpertsPlan | SharedInputPlan
+Plan = ProgramPlan | ExpertsPlan

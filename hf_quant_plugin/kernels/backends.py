@@ -5,6 +5,7 @@ import torch
 from ..log import warn_once
 from ..tensor.weight import QuantWeight
 from . import reference
+from .aten import backend as aten
 from .cpu import backend as cpu
 from .interface import SLOW_PATH, Backend
 from .resident import ResidentWeight
@@ -14,6 +15,9 @@ from .triton import backend as triton
 BACKENDS = (
     cpu.BACKEND,
     triton.BACKEND,
+    aten.CUDA,
+    aten.MPS,
+    aten.XPU,
     reference.BACKEND,
 )
 

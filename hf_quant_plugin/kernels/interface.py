@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ..tensor.weight import QuantWeight
-from .resident import ResidentWeight, to_stream
+from .resident import Layout, ResidentWeight, to_stream
 
 # Takes an input, weights, their biases, and the name of an activation or None.
 Products = Callable[[Tensor, Sequence[ResidentWeight], Sequence[Tensor | None], str | None], list[Tensor]]
+BoundProducts = Callable[[Tensor], list[Tensor]]
+BindProducts = Callable[[Tensor, Sequence[ResidentWeight], Sequence[Tensor | None], str | None], BoundProducts | None]
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,10 @@ class Backend:
     # The rest is optional.
     unavailable: Callable[[], str | None] = lambda: None  # a warning that says why it cannot run here
     takes_shared_scales: bool = False
+    layouts: Collection[Layout] = ()  # those that it reads beside a checkpoint's
     to_resident: Callable[[QuantWeight], ResidentWeight] = to_stream
     products: Products | None = None  # several layers that share an input, in one launch
+    bind_products: BindProducts | None = None  # see `ops.bind_products`
     dequantize: Callable[[ResidentWeight, torch.dtype], Tensor] | None = None
 
     def refusal(self, weight: QuantWeight | ResidentWeight) -> str | None:
@@ -44,3 +48,16 @@ class Backend:
 
 
 SLOW_PATH = "using plain torch, which is slow."
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on the tensor's device is being recorded in a CUDA graph, so that no result can be read."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def root_cause(error: BaseException) -> str:
+    """Says in one line why a kernel failed."""
+    while error.__cause__:
+        error = error.__cause__
+    last_line = str(error).strip().rpartition("\n")[2]  # a compiler's error starts with the source
+    return f"{type(error).__name__}: {last_line[:200]}"

@@ -9,10 +9,12 @@ from torch import Tensor
 from ..log import warn_once
 from ..tensor.weight import KERNEL_TENSORS, QuantWeight
 from . import reference
+from .aten.layouts import without_layout
 from .backends import backend_for, backend_for_product
 from .cpu import tiles
 from .differentiation import LinearMap, is_transforming, refuse_transformed
-from .resident import OP_SCHEMA, ResidentWeight, from_op_arguments, from_stream, to_stream
+from .interface import BoundProducts
+from .resident import OP_SCHEMA, Layout, ResidentWeight, from_op_arguments, from_stream, to_stream
 
 
 def to_resident(weight: QuantWeight) -> ResidentWeight:
@@ -22,12 +24,12 @@ def to_resident(weight: QuantWeight) -> ResidentWeight:
 
 def to_stored(w: ResidentWeight) -> QuantWeight:
     """Returns a weight in the checkpoint's layout, without its gain."""
-    return tiles.from_tiles(w) if w.is_tiled else from_stream(w)
+    return tiles.from_tiles(w) if w.is_tiled else from_stream(without_layout(w))
 
 
 def in_device_layout(w: ResidentWeight) -> ResidentWeight:
-    """Undoes the CPU's tiles where other code has moved a layer's tensors, one by one, to another device."""
-    if not w.is_tiled or w.qweight.is_cpu:
+    """Undoes one device's layout where other code has moved a layer's tensors, one by one, to another device."""
+    if w.layout is Layout.STREAM or (w.is_tiled and w.qweight.is_cpu) or w.layout in backend_for(w).layouts:
         return w
     warn_once(
         "a layer was moved without .to(), so it is repacked on every call, which is slow. "
@@ -182,6 +184,22 @@ def gated_linear(
     return reference.ACTIVATIONS[activation](linear(x, gate, gate_bias, int8)) * linear(x, up, up_bias, int8)
 
 
+def merges_launches(w: ResidentWeight) -> bool:
+    return backend_for(w).products is not None
+
+
+def bind_products(
+    x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None], activation: str | None
+) -> BoundProducts | None:
+    """Returns a function that runs the products in one launch, or None if no back end does. Autograd does not see it.
+
+    It takes inputs with the shape, dtype and device of `x`. It holds the addresses of the weights and biases, and so
+    must not be called once any of those has been moved or freed.
+    """
+    bind = backend_for(weights[0]).bind_products
+    return bind(x, weights, biases, activation) if bind and _fit_one_launch(x, weights, biases) else None
+
+
 def _fit_one_launch(x: Tensor, weights: Sequence[ResidentWeight], biases: Sequence[Tensor | None]) -> bool:
     """Whether one back end takes them all at once. If not, `linear` takes them in turn, and names any fault."""
     if not weights or not x.is_floating_point():
@@ -189,7 +207,9 @@ def _fit_one_launch(x: Tensor, weights: Sequence[ResidentWeight], biases: Sequen
     backend = backend_for(weights[0])
     if backend.products is None or not backend.is_on_device(x):
         return False
-    if not all(backend_for(w) is backend and not w.is_tiled and w.in_features == x.shape[-1] for w in weights):
+    if not all(backend_for(w) is backend and w.layout is Layout.STREAM for w in weights):
+        return False
+    if any(w.in_features != x.shape[-1] for w in weights):
         return False
     if not torch.compiler.is_compiling() and is_transforming():
         return False
@@ -292,7 +312,7 @@ def _rows_shape(index: Tensor, *weight: object) -> Tensor:
 def dequantize(w: ResidentWeight, dtype: torch.dtype) -> Tensor:
     """Returns the dense `[out, in]` matrix."""
     is_real = not torch.compiler.is_compiling() and type(w.qweight) in (Tensor, torch.nn.Parameter)
-    if is_real and not w.is_tiled and (own := backend_for(w).dequantize):
+    if is_real and w.layout is Layout.STREAM and (own := backend_for(w).dequantize):
         return own(w, dtype)
     dense = w.qweight.new_empty((w.out_features, w.in_features), dtype=dtype)
     for slab in reference.slabs(w):

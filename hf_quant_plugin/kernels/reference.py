@@ -14,8 +14,8 @@ from .interface import Backend
 from .resident import ResidentWeight, from_stream
 from .stacks import by_expert, one_expert, with_input_scales
 
-# The most dense values that exist at once.
-SLAB_ELEMENTS = 1 << 21
+# The most dense values that exist at once. On a CPU they stay in cache. Other devices want few, large launches.
+_CPU_SLAB, _DEVICE_SLAB = 1 << 21, 1 << 25
 
 RowLookup = Callable[[ResidentWeight, Tensor], Tensor]
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,13 +33,24 @@ def dense_slab(lookup: RowLookup, w: ResidentWeight, slab: slice) -> Tensor:
     return lookup(w, torch.arange(slab.start, slab.stop, device=w.qweight.device))
 
 
-def slabs(w: ResidentWeight) -> list[slice]:
-    return list(row_slabs(w.out_features, w.in_features, SLAB_ELEMENTS))
+def is_accelerated(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def slabs(w: ResidentWeight, rows: int | None = None) -> list[slice]:
+    """Cuts the weight's rows, or that many rows of its width, into runs that are dequantized at once."""
+    elements = _DEVICE_SLAB if is_accelerated(w.qweight) else _CPU_SLAB
+    return list(row_slabs(w.out_features if rows is None else rows, w.in_features, elements))
+
+
+def _product_dtype(x: Tensor) -> torch.dtype:
+    """A GPU multiplies 16-bit floats far faster than fp32, and a CPU far slower."""
+    return x.dtype if is_accelerated(x) else torch.promote_types(x.dtype, torch.float32)
 
 
 def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, lookup: RowLookup = rows) -> Tensor:
-    """Returns `x @ w.T + bias`, summed in fp32 one slab of the weight at a time."""
-    inputs = x.to(torch.promote_types(x.dtype, torch.float32))
+    """Returns `x @ w.T + bias`, one slab of the weight at a time."""
+    inputs = x.to(_product_dtype(x))
     y = x.new_empty((*x.shape[:-1], w.out_features))
     with torch.autocast(x.device.type, enabled=False):
         for slab in slabs(w):
@@ -49,11 +60,15 @@ def linear(x: Tensor, w: ResidentWeight, bias: Tensor | None, lookup: RowLookup 
 
 
 def input_grad(grad: Tensor, w: ResidentWeight, lookup: RowLookup = rows) -> Tensor:
-    """Returns `grad @ w`, summed in fp32 one slab of the weight at a time."""
-    flat = grad.reshape(-1, w.out_features).to(torch.promote_types(grad.dtype, torch.float32))
-    total = flat.new_zeros((flat.shape[0], w.in_features))
+    """Returns `grad @ w`, one slab of the weight at a time. The slabs are added in fp32."""
+    flat = grad.reshape(-1, w.out_features).to(_product_dtype(grad))
+    total = flat.new_zeros((flat.shape[0], w.in_features), dtype=torch.promote_types(grad.dtype, torch.float32))
     for slab in slabs(w):
-        total.addmm_(flat[:, slab], dense_slab(lookup, w, slab).to(flat.dtype))
+        dense = dense_slab(lookup, w, slab).to(flat.dtype)
+        if flat.dtype == total.dtype:
+            total.addmm_(flat[:, slab], dense)
+        else:
+            total += flat[:, slab] @ dense
     return total.to(grad.dtype).view(*grad.shape[:-1], w.in_features)
 
 
@@ -73,7 +88,7 @@ def expert_linear(x: Tensor, w: ResidentWeight, expert_index: Tensor, height: in
     with torch.autocast(x.device.type, enabled=False):
         for tokens, expert in passes:
             chosen = (expert_index[tokens] == expert)[:, None]
-            for slab in row_slabs(height, w.in_features, SLAB_ELEMENTS):
+            for slab in slabs(w, height):
                 dense = rows(w, expert * height + torch.arange(slab.start, slab.stop, device=x.device))
                 y[tokens, slab] = torch.where(chosen, inputs[tokens] @ dense.to(inputs.dtype).T, y[tokens, slab])
     return y

@@ -22,6 +22,12 @@ class Layout(Enum):
 
     STREAM = "stream"  # a checkpoint's: `qweight` is [out, words], with one bit stream for each row
     TILES = "tiles"  # the CPU kernel's: `qweight` is [tiles, blocks, bits, 8], as cpu/csrc/kernel.h describes
+    # Those of torch's own products, which aten/layouts.py describes. Only `qweight` differs from a checkpoint's.
+    FRAGMENTS = "fragments"  # it has five axes, and the first is tiles of eight rows
+    SIGNED = "signed"  # it is int8 [out, in]
+
+
+_BY_AXES = {4: Layout.TILES, 5: Layout.FRAGMENTS}
 
 
 def layout_of(qweight: Tensor) -> Layout:
@@ -29,7 +35,9 @@ def layout_of(qweight: Tensor) -> Layout:
 
     A layer cannot remember it, as accelerate, FSDP2 and `functional_call` swap tensors without telling the layer.
     """
-    return Layout.TILES if qweight.ndim == 4 else Layout.STREAM
+    if qweight.dtype is torch.int8:
+        return Layout.SIGNED
+    return _BY_AXES.get(qweight.ndim, Layout.STREAM)
 
 
 class ResidentWeight(NamedTuple):
@@ -170,3 +178,10 @@ def as_floats(values: Tensor) -> Tensor:
     if values.is_floating_point():
         return values
     return values.view(torch.float16 if values.shape[-1] == 2 else torch.float32).squeeze(-1)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Returns the tensor, or else a copy, that is contiguous and starts at a multiple of 16 bytes."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

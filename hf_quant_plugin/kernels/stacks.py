@@ -10,26 +10,30 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ..tensor.weight import INPUT_TENSORS
-from .resident import ResidentWeight, as_floats
+from ..tensor.weight import INPUT_TENSORS, ROW_TENSORS
+from .resident import Layout, ResidentWeight, as_floats
 
 _LARGEST_FP16_INPUT = 2**15
 
 
+def _cut_rows(w: ResidentWeight, start: int, stop: int) -> dict[str, Tensor]:
+    """Returns views of some rows of the tensors that have rows. `start` must be a multiple of 8."""
+    rows, tiles = slice(start, stop), slice(start // 8, -(-stop // 8))
+    in_tiles = {Layout.TILES: ROW_TENSORS, Layout.FRAGMENTS: ("qweight",)}.get(w.layout, ())
+    tensors = w.tensors().items()
+    return {name: tensor[tiles if name in in_tiles else rows] for name, tensor in tensors if name in ROW_TENSORS}
+
+
 def one_expert(w: ResidentWeight, expert: int, height: int) -> ResidentWeight:
     """Returns a view of one expert's weight, in the stack's layout."""
-    size = height // 8 if w.is_tiled else height
-    part = slice(expert * size, (expert + 1) * size)
-    tensors = {name: tensor[expert if name in INPUT_TENSORS else part] for name, tensor in w.tensors().items()}
+    tensors = _cut_rows(w, expert * height, (expert + 1) * height)
+    tensors |= {name: tensor[expert] for name, tensor in w.tensors().items() if name in INPUT_TENSORS}
     return w.with_tensors(tensors)._replace(out_features=height)
 
 
 def row_range(w: ResidentWeight, start: int, stop: int) -> ResidentWeight:
-    """Returns a view of some rows of a weight that has no input scale. `start` must be a multiple of 8."""
-    part = slice(start // 8, -(-stop // 8)) if w.is_tiled else slice(start, stop)
-    return w.with_tensors({name: tensor[part] for name, tensor in w.tensors().items()})._replace(
-        out_features=stop - start
-    )
+    """Returns a view of some rows of a weight. `start` must be a multiple of 8."""
+    return w.with_tensors(_cut_rows(w, start, stop))._replace(out_features=stop - start)
 
 
 def checked_choices(index: Tensor, experts: int) -> list[int]:

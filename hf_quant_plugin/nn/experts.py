@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from .layer import QuantLayer
 from .stack_view import Experts, StackView
 from .state import QuantState
 
+_replicas: "WeakKeyDictionary[QuantExperts, WeakSet[QuantExperts]]" = WeakKeyDictionary()
+
 
 class QuantExperts(QuantLayer):
     """Holds `[experts * height, in]` as one weight, whose `input_scale` and `input_order` are `[experts, in]`."""
@@ -32,11 +35,24 @@ class QuantExperts(QuantLayer):
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         """Multiplies each row of `x` by the expert that `index` names for it: `[n, in]` -> `[n, rows]`."""
+        if not torch.compiler.is_compiling() and (replica := self._replica_on(x)):
+            return replica(x, index)
         rows, height = self.layout.rows, self.layout.height
         if (order := self.order) is not None:
             x = x.gather(1, order[index].long())
         y = expert_linear(x, self.resident(), index, height, self.quant.int8_activations and not self.training)
         return y if rows == height else y[:, :rows].contiguous()
+
+    def _replicate_for_data_parallel(self) -> "QuantExperts":
+        replica = super()._replicate_for_data_parallel()
+        _replicas.setdefault(self, WeakSet()).add(replica)
+        return replica
+
+    def _replica_on(self, x: Tensor) -> "QuantExperts | None":
+        """DataParallel gives every replica of the holder the same view, which leads to this layer."""
+        if not _replicas or self.resident().qweight.device == x.device:
+            return None
+        return next((each for each in _replicas.get(self, ()) if each.resident().qweight.device == x.device), None)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..kernels.resident import Layout, layout_of
+from ..kernels.resident import Layout, aligned, layout_of
+from ..tensor.weight import TENSOR_NAMES
 from . import editing, offload, state_dict
 from .lazy_weight import LazyWeight
 from .model_code import ModelCode
@@ -25,6 +26,10 @@ class QuantLayer(PackedModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             self._assign_weight(value)
+            return
+        if name in TENSOR_NAMES and vars(self).get("_is_replica"):
+            # DataParallel would make it a plain attribute. It cuts its copies from one buffer, at any offset.
+            self._parameters[name] = aligned(value)  # type: ignore[assignment]
             return
         super().__setattr__(name, value)
         if name == offload.HOOK:

@@ -85,12 +85,26 @@ class PackedModule(nn.Module):
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if self.training and not self.quant.has_adapter and torch.is_grad_enabled() and not is_compiling():
             warn_once(_NO_ADAPTER)
+        if (y := self._multiply_by_shortcut(x, bias)) is not None:
+            return y
         x, int8 = in_stored_order(x, self.order), self.quant.int8_activations and not self.training
         if (margins := self.quant.margins) is None:
             return ops.linear(x, self.resident(), bias, int8)
         x = nn.functional.pad(x, (margins.inputs_before, margins.inputs_after))
         y = ops.linear(x, self.resident(), None, int8)[..., margins.rows_before :]
         return y.contiguous() if bias is None else y + bias.to(y.dtype)
+
+    def _multiply_by_shortcut(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """On a GPU, takes the result from a launch that other layers share, or repeats the last launch."""
+        held, state = cast("dict[str, Tensor]", self._parameters), self.quant
+        if bias is not held.get("bias"):
+            return None
+        if state.shared_products and (y := state.shared_products(self, x)) is not None:
+            return y
+        if is_compiling() or held["qweight"].ndim != 2:  # only a checkpoint's layout has launches
+            return None
+        results = state.last_launch.run(x, (self,))
+        return results[0] if results else None
 
     def look_up(self, index: Tensor) -> Tensor:
         return in_input_order(ops.rows(self.resident(), index), self.order).to(self.quant.dtype)

@@ -1,10 +1,13 @@
 """What a packed layer knows beside its tensors."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 
 import torch
+from torch import Tensor, nn
 
 from ..tensor.weight import QuantWeight
+from .last_launch import LastLaunch
 from .model_code import ModelCode
 
 
@@ -53,6 +56,9 @@ class QuantState:
     unbiased_writes: bool = False  # see `requantize`
     writes: Writes = field(default_factory=Writes)
     model_code: ModelCode = field(default_factory=ModelCode)
+    last_launch: LastLaunch = field(default_factory=LastLaunch)
+    # Set while fusion runs several layers in one launch. It takes a layer and its input, and may decline.
+    shared_products: Callable[[nn.Module, Tensor], Tensor | None] | None = None
 
     @staticmethod
     def of(weight: QuantWeight, dtype: torch.dtype) -> "QuantState":

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import ops
-from ..kernels.resident import ResidentWeight, to_stream
+from ..kernels.aten.layouts import with_layout
+from ..kernels.resident import Layout, ResidentWeight, to_stream
 from ..tensor.codebooks import require_codebook
 from ..tensor.descriptor import MAX_BYTES, Descriptor
 from ..tensor.scheme import UNIFORM
@@ -70,7 +71,8 @@ def load(
 
 def _shards_in_held_layout(layer: PackedModule, weight: QuantWeight) -> dict[str, Tensor]:
     """FSDP2 holds on to the layer's parameters, so their layout has to stay."""
-    resident = ops.to_resident(weight.to("cpu")) if layer.resident().is_tiled else to_stream(weight)
+    layout = layer.resident().layout
+    resident = ops.to_resident(weight.to("cpu")) if layout is Layout.TILES else with_layout(to_stream(weight), layout)
     return {name: sharded_like(tensor, layer._parameters[name]) for name, tensor in resident.tensors().items()}
 
 

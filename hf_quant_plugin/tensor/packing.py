@@ -35,6 +35,8 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     """The inverse of `pack`: uint8 `[rows, count]`."""
     rows, blocks = packed.shape[0], -(-count // 32)
+    if 8 % bits == 0 and not packed.is_cpu:
+        return unpack_bytes(packed, bits, count)
     stream = pad(packed, (0, blocks * bits - packed.shape[1])).reshape(-1).view(torch.uint8)
     words = pad(stream.view(-1, bits), (0, 8 - bits)).view(-1).view(torch.int64)
     for width in reversed(_FIELD_WIDTHS):
@@ -42,3 +44,10 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
         mask = _even_fields(width, used)
         words = (words & mask) | (((words >> used) & mask) << width)
     return words.view(torch.uint8).view(rows, blocks * 32)[:, :count]
+
+
+def unpack_bytes(packed: Tensor, bits: int, count: int) -> Tensor:
+    """As `unpack`, where no code crosses a byte. It takes three launches on a GPU, but is the slower way on a CPU."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    codes = packed.contiguous().view(torch.uint8)[..., None] >> shifts
+    return codes.bitwise_and_((1 << bits) - 1).flatten(1)[:, :count]

@@ -327,7 +327,7 @@ def test_layers_that_share_an_input_are_merged_where_launches_cost(tiny, monkeyp
     for block in model.bert.encoder.layer:  # a hook keeps the block from running whole
         block.output.register_forward_hook(lambda *_: None)
     stock = fusion.runtime.shared_input.ops.linear_many
-    monkeypatch.setattr(fusion.dispatch, "launches_are_costly", lambda _: True)
+    monkeypatch.setattr(fusion.runtime.shared_input, "launches_are_costly", lambda _: True)
     monkeypatch.setattr(
         fusion.runtime.shared_input.ops, "linear_many", lambda *a: merged.append(len(a[1])) or stock(*a)
     )

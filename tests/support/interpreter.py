@@ -1,5 +1,6 @@
 """Stands Triton's interpreter in for a GPU: CPU tensors take the GPU's path, and every access is checked."""
 
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime import interpreter
 
 from hf_quant_plugin.kernels import cpu
+from hf_quant_plugin.kernels.triton import arguments, loading
 from hf_quant_plugin.kernels.triton import backend as gpu
 from hf_quant_plugin.kernels.triton.binary import Binary
 
@@ -17,8 +19,24 @@ CUDA = SimpleNamespace(
     current_device=lambda: -1,  # what get_device() says of a CPU tensor
     device=lambda index: nullcontext(),
     is_current_stream_capturing=lambda: False,
-    get_device_properties=lambda index: SimpleNamespace(multi_processor_count=4),
+    get_device_properties=lambda index: SimpleNamespace(multi_processor_count=4, major=9, minor=0),
 )
+
+
+class Address(int):
+    """Remembers its tensor, but does not keep it alive, as the address that a GPU is given would not."""
+
+    def __new__(cls, tensor):
+        address = super().__new__(cls, tensor.data_ptr())
+        address.tensor = weakref.ref(tensor)
+        return address
+
+
+def tensor_at(argument):
+    if not isinstance(argument, Address):
+        return argument
+    assert argument.tensor() is not None, "a tensor was freed before its kernel was launched"
+    return argument.tensor()
 
 
 def install(monkeypatch):
@@ -33,16 +51,18 @@ def install(monkeypatch):
             prepared.add(owner)
             return prepare(function)
 
-    def launch(binary, grid, *arguments):
+    def launch(binary, grid, *given):
+        assert binary.compiled is not None or not any(isinstance(each, Address) for each in tree_leaves(given))
+        values = tree_map(tensor_at, given)
         # A binary keeps the types that it was compiled for, whatever it is given later.
         if binary.compiled is None:
-            binary.compiled = tree_map(lambda each: getattr(each, "dtype", None), arguments)
-        tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+            binary.compiled = tree_map(lambda each: getattr(each, "dtype", None), values)
+        tensors = [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
         assert all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in tensors)
         spans[:] = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors]
         typed = tree_map(
             lambda each, dtype: each if dtype is None else each.detach().view(-1).view(dtype),
-            arguments,
+            values,
             binary.compiled,
         )
         prepared.clear()
@@ -73,6 +93,9 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))
     monkeypatch.setattr(interpreter, "_patch_lang", prepare_once)
     monkeypatch.setattr(Binary, "__call__", launch)
+    monkeypatch.setattr(arguments, "address_of", Address)
     monkeypatch.setattr(gpu, "cuda", CUDA)
+    monkeypatch.setattr(loading, "cuda", CUDA)
+    monkeypatch.setattr(loading, "start_triton", lambda: None)
     monkeypatch.setattr(gpu, "is_on_gpu", lambda tensor: tensor.is_cpu)
     monkeypatch.setattr(cpu, "ISAS", ())

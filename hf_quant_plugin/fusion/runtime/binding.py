@@ -5,16 +5,15 @@ from collections.abc import Callable
 from torch import nn
 
 from ..calls import Call
-from ..plan import ExpertsPlan, Plan, ProgramPlan, SharedInputPlan
+from ..plan import ExpertsPlan, Plan, ProgramPlan
 from .experts import bind_experts_alone
 from .gpu_mlp import bind_mlp_on_gpu
 from .program import bind_program
 from .runner import Runner
-from .shared_input import bind_shared_input
 
 _Binders = dict[type, Callable[..., Runner | None]]
-_ON_CPU: _Binders = {ProgramPlan: bind_program, ExpertsPlan: bind_experts_alone, SharedInputPlan: bind_shared_input}
-_ON_GPU: _Binders = {ProgramPlan: bind_mlp_on_gpu, SharedInputPlan: bind_shared_input}
+_ON_CPU: _Binders = {ProgramPlan: bind_program, ExpertsPlan: bind_experts_alone}
+_ON_GPU: _Binders = {ProgramPlan: bind_mlp_on_gpu}
 
 
 def bind_plan(plan: Plan, module: nn.Module, call: Call) -> Runner | None:

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from ...kernels import ops
+from ...nn.last_launch import LastLaunch
 from ..calls import Call, Slots
 from ..modules import is_linear
 from ..plan import MlpPlan, ProgramPlan
@@ -21,10 +22,14 @@ def bind_mlp_on_gpu(program: ProgramPlan, module: nn.Module, call: Call) -> Runn
     gate, up, down = layers = [getattr(module, name) for name in (*plan.gate_up, plan.down)]
     if not (all(map(is_linear, layers)) and gate.is_plain and up.is_plain):
         return None
-    hidden = call.hidden_name
+    if not ops.merges_launches(gate.resident()):
+        return None
+    hidden, last_launch = call.hidden_name, LastLaunch()
 
     def run(slots: Slots) -> Tensor:
         x = slots[hidden]
+        if results := last_launch.run(x, (gate, up), plan.activation):
+            return down.multiply(results[0], down.bias)
         inner = ops.gated_linear(x, gate.resident(), up.resident(), gate.bias, up.bias, plan.activation, False)
         return down.multiply(inner, down.bias)
 

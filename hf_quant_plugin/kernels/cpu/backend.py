@@ -6,7 +6,7 @@ from torch import Tensor
 from ...log import warn_once
 from .. import cpu, reference
 from ..interface import SLOW_PATH, Backend
-from ..resident import ResidentWeight, from_stream
+from ..resident import Layout, ResidentWeight, from_stream
 from ..stacks import by_expert, checked_choices, one_expert
 from .tiles import to_tiles
 
@@ -84,5 +84,6 @@ BACKEND = Backend(
     rows=rows,
     expert_linear=expert_linear,
     unavailable=_unavailable,
+    layouts=(Layout.TILES,),
     to_resident=to_tiles,
 )

@@ -5,6 +5,7 @@ It also spends longer on looking at its arguments than a decoding kernel spends 
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,8 +61,17 @@ class Binary:
         options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
         return triton.compile(source, target=target, options=options)
 
+    def _load(self, arguments: tuple[Any, ...]) -> None:
+        driver = triton.runtime.driver.active
+        compiled = self.compile(arguments, driver.get_current_target())
+        self._run = compiled.run  # which loads it onto the current device
+        self._stream = partial(driver.get_current_stream, driver.get_current_device())
+        # The last three are for Triton's launch hooks, which take longer to serve than the launch itself.
+        self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        self.compiled = compiled
+
     def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
-        """Launches on the current device and stream."""
+        """Launches on the current stream. The current device must be that of the first call."""
         if self.compiled is None:
-            self.compiled = self.compile(arguments, triton.runtime.driver.active.get_current_target())
-        self.compiled[grid](*arguments, *self.constants)
+            self._load(arguments)
+        self._run(*grid, self._stream(), *self._handles, *arguments, *self.constants)

@@ -18,7 +18,7 @@ from ...tensor.packing import pack
 from ...tensor.scheme import TRELLIS, UNIFORM
 from ...tensor.weight import QuantWeight
 from ..reference import ACTIVATIONS
-from .codebooks import FORMULAS, codebook_tensors, trellis_tensors
+from .codebooks import FORMULAS, CodebookTensors, codebook_tensors, trellis_tensors
 from .dense import Dense
 from .dot import Dot
 from .gemv import Gemv
@@ -49,6 +49,11 @@ def check_variant(variant: Variant, device: torch.device, processors: int) -> Ke
 
 # What the kernel gave, what it should give, and the error allowed beside the result's own rounding.
 _Comparison = tuple[Tensor, Tensor, Tensor | float]
+
+
+def _as_tensor(tensor: Tensor) -> Tensor:
+    """The check makes a kernel's first launch, which takes tensors in place of addresses."""
+    return tensor
 
 
 class _Probe:
@@ -116,7 +121,7 @@ class _Probe:
         qweight = pack(self.integers(0, 1 << form.bits, rows, size).to(torch.uint8), form.bits)
         scale = (self.signs(rows, 1) * 2 ** self.integers(0, 2, rows, 1) / 128).to(form.scale)
         indices = [read_indices(each, torch.arange(height), form.bits, size) for each in qweight.split(height)]
-        codes, tables = qweight.to(self.device), trellis_tensors(form.bits, self.device)
+        codes, tables = qweight.to(self.device), CodebookTensors._make(trellis_tensors(form.bits, self.device))
         layer = Layer(codes, scale.to(self.device), codes, codes, codes, height, _GAIN, tables)
         return layer, look_up(torch.cat(indices), form.bits) * scale.float()
 
@@ -135,7 +140,8 @@ class _Probe:
         moved = [(weight.qweight if tensor is None else tensor).to(self.device) for tensor in tensors]
         layer = Layer._make((*moved, height, _GAIN, ()))
         if form.codebook != UNIFORM:
-            layer = layer._replace(codebook=codebook_tensors(form.codebook, weight.to(self.device).extra, self.device))
+            tables = codebook_tensors(form.codebook, weight.to(self.device).extra, self.device)
+            layer = layer._replace(codebook=CodebookTensors._make(tables))
         return layer, _GAIN * weight.dequantize().double(), torch.zeros(height) if bias is None else bias.double()
 
     def rows(self, kernel: Kernel) -> list[_Comparison]:
@@ -143,22 +149,22 @@ class _Probe:
         layer, weight, _ = self.layer(form, count + 5)
         found = self.blank(count, form.in_features)
         allowed = 0.0 if form.codebook == UNIFORM else 1e-5  # a multiply and an add may be rounded as one
+        launch = kernel.prepare((), count, _as_tensor)
         if self.variant.indexed:
             index = self.integers(0, len(weight), count)
-            kernel(layer, found, index=index.to(self.device))
+            launch(layer, found, 0, index.to(self.device))
             return [(found, weight[index], allowed)]
-        kernel(layer, found, 5)
+        launch(layer, found, 5, None)
         return [(found, weight[5:], allowed)]
 
     def products(self, kernel: Kernel) -> list[_Comparison]:
         variant, size = self.variant, self.variant.forms[0].in_features
         rows, experts = variant.tiles.rows + 2, 1
-        routing: tuple[object, ...] = ()
         index = torch.zeros(rows, dtype=torch.int64)
         if variant.indexed:
             # One expert has more than a tile of rows, one has none, and two rows name no expert.
             index = torch.tensor([2, _EXPERTS, 0, -1, 0] + [2] * variant.tiles.rows)
-            rows, experts, routing = len(index), _EXPERTS, (index.to(self.device), _EXPERTS)
+            rows, experts = len(index), _EXPERTS
         x = self.values(size**-0.5, rows, size)
         named = ((index >= 0) & (index < experts))[:, None]
         layers, results = [], []
@@ -181,5 +187,6 @@ class _Probe:
                 (ACTIVATIONS[variant.activation](gate) * up, 2 * (gate_error * up.abs() + up_error * gate.abs()))
             ]
         ys = [self.blank(*expected.shape) for expected, _ in results]
-        kernel(x.to(self.device), layers, ys, rows, *routing)
+        launch = kernel.prepare(tuple(each.height for each in layers), rows, _as_tensor, experts * variant.indexed)
+        launch(x.to(self.device), tuple(layers), ys, index.to(self.device) if variant.indexed else None)
         return [(y, expected, allowed + 1e-6) for y, (expected, allowed) in zip(ys, results, strict=True)]

@@ -14,15 +14,19 @@ from ...tensor.codebooks.scaled import SCALE_LEVELS, Formula, ScaleCode, ScaledC
 FORMULAS = {name: codebook.formula for name, codebook in CODEBOOKS.items() if isinstance(codebook, ScaledCodebook)}
 
 
+# A kernel's first launch takes tensors, whose dtypes it is compiled for. Later ones take their addresses.
+Pointer = Tensor | int
+
+
 class CodebookTensors(NamedTuple):
     """The table of levels stands in for a tensor that the codebook lacks."""
 
-    levels: Tensor
-    scale_levels: Tensor
-    group_offset: Tensor
-    super_scale: Tensor
-    super_offset: Tensor
-    scale_shift: Tensor
+    levels: Pointer
+    scale_levels: Pointer
+    group_offset: Pointer
+    super_scale: Pointer
+    super_offset: Pointer
+    scale_shift: Pointer
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,11 @@ def _tables(codebook: str, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.tensor(table or [0.0], dtype=torch.float32, device=device) for table in tables)
 
 
-def codebook_tensors(codebook: str, extra: Mapping[str, Tensor], device: torch.device) -> CodebookTensors:
+def codebook_tensors(codebook: str, extra: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
+    """Returns the fields of `CodebookTensors`."""
     table, scale_table = _tables(codebook, device)
-    return CodebookTensors(table, scale_table, *(extra.get(name, table) for name in CodebookTensors._fields[2:]))
+    return [table, scale_table, *(extra.get(name, table) for name in CodebookTensors._fields[2:])]
 
 
-def trellis_tensors(bits: int, device: torch.device) -> CodebookTensors:
-    return CodebookTensors._make([level_table(trellis.LEVELS[bits], device)] * len(CodebookTensors._fields))
+def trellis_tensors(bits: int, device: torch.device) -> list[Tensor]:
+    return [level_table(trellis.LEVELS[bits], device)] * len(CodebookTensors._fields)

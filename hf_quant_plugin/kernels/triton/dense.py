@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .binary import Binary
 from .unpack import dequantize
-from .variants import Layer, Variant, ceil_div, readings
+from .variants import Launch, Layer, ToPointer, Variant, ceil_div, readings
 
 
 @triton.jit
@@ -37,7 +37,11 @@ class Dense:
         self.steps = ceil_div(variant.forms[0].in_features, tiles.inputs)
         self.kernel = Binary(dense_kernel, (*readings(variant), tiles.outputs), tiles.warps)
 
-    def __call__(self, layer: Layer, dense: Tensor, start: int = 0, index: Tensor | None = None) -> None:
-        """Fills `dense` with the rows from `start` on, or with those that `index` names."""
-        count = len(dense)
-        self.kernel((ceil_div(count, self.tiles.outputs) * self.steps, 1, 1), layer, dense, start, count, index)
+    def prepare(self, heights: tuple[int, ...], rows: int, pointer: ToPointer, experts: int = 0) -> Launch:
+        grid = (ceil_div(rows, self.tiles.outputs) * self.steps, 1, 1)
+
+        def launch(layer: Layer, dense: Tensor, start: int, index: Tensor | None) -> None:
+            """Fills `dense` with the rows from `start` on, or with those that `index` names."""
+            self.kernel(grid, layer, pointer(dense), start, rows, None if index is None else pointer(index))
+
+        return launch

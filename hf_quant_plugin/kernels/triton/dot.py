@@ -7,17 +7,16 @@ additions would need a cleared buffer, which is a launch too, and would give oth
 # Triton reads annotations as the types of a kernel's arguments, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .binary import Binary
+from .codebooks import Pointer
 from .epilogue import gated, with_gain_and_bias
 from .unpack import dequantize
-from .variants import MAX_SPLITS, Layer, Variant, ceil_div, readings, splits
+from .variants import MAX_SPLITS, Launch, Layer, ToPointer, Variant, ceil_div, readings, splits
 
 _FINISH_BLOCK = 256
 
@@ -139,31 +138,26 @@ class Dot:
         self.kernel = Binary(dot_kernel, constants, tiles.warps, tiles.stages)
         self.finish = Binary(finish_kernel, (readings(variant), MAX_SPLITS, _FINISH_BLOCK, variant.activation), warps=4)
 
-    def __call__(
-        self,
-        x: Tensor,
-        layers: Sequence[Layer],
-        ys: Sequence[Tensor],
-        rows: int,
-        expert_index: Tensor | None = None,
-        experts: int = 0,
-    ) -> None:
-        variant, layers, ys = self.variant, tuple(layers), tuple(ys)
-        heights = tuple(layer.height for layer in layers)
+    def prepare(self, heights: tuple[int, ...], rows: int, pointer: ToPointer, experts: int = 0) -> Launch:
+        variant, kernel, finish = self.variant, self.kernel, self.finish
         row_tiles, width = ceil_div(rows, variant.tiles.rows) + experts, sum(heights)
-        programs = row_tiles * sum(ceil_div(height, variant.tiles.outputs) for height in heights)
-        order = bounds = workspace = None
-        if expert_index is not None:
-            ranked, order = expert_index.sort()
-            bounds = torch.searchsorted(ranked, torch.arange(experts + 1, device=x.device))
-            ys[0].zero_()  # for rows that name no expert
-        steps, parts = self.steps, 1
-        if variant.split:
-            steps = ceil_div(self.steps, splits(variant, heights, rows, self.processors))
-            parts = ceil_div(self.steps, steps)
-            workspace = x.new_empty((parts, rows, width), dtype=torch.float32)
-        grid = (programs, parts, 1)
-        self.kernel(grid, x, layers, ys, rows, row_tiles, steps, workspace, width, order, bounds, experts)
-        if variant.split:
-            grid = (sum(ceil_div(height, _FINISH_BLOCK) for height in heights[: len(ys)]), rows, 1)
-            self.finish(grid, workspace, layers, ys, parts, width)
+        steps = ceil_div(self.steps, splits(variant, heights, rows, self.processors) if variant.split else 1)
+        parts = ceil_div(self.steps, steps)
+        grid = (row_tiles * sum(ceil_div(height, variant.tiles.outputs) for height in heights), parts, 1)
+        outputs = heights[:1] if variant.activation else heights
+        finish_grid = (sum(ceil_div(height, _FINISH_BLOCK) for height in outputs), rows, 1)
+
+        def launch(x: Tensor, layers: tuple[Layer, ...], ys: list[Tensor], index: Tensor | None = None) -> None:
+            routing: tuple[Pointer | None, ...] = (None, None)
+            if index is not None:
+                ranked, order = index.sort()
+                bounds = torch.searchsorted(ranked, torch.arange(experts + 1, device=x.device))
+                routing = (pointer(order), pointer(bounds))
+                ys[0].zero_()  # for rows that name no expert
+            sums = x.new_empty(parts * rows * width, dtype=torch.float32) if variant.split else None
+            workspace, results = None if sums is None else pointer(sums), tuple(map(pointer, ys))
+            kernel(grid, pointer(x), layers, results, rows, row_tiles, steps, workspace, width, *routing, experts)
+            if variant.split:
+                finish(finish_grid, workspace, layers, results, parts, width)
+
+        return launch

@@ -3,8 +3,6 @@
 # Triton reads annotations as the types of a kernel's arguments, so only constants have one.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +10,7 @@ from torch import Tensor
 from .binary import Binary
 from .epilogue import gated, with_gain_and_bias
 from .unpack import load_by_input, load_grid, load_windows, look_up, tiny_code
-from .variants import Layer, Variant, ceil_div, readings
+from .variants import Launch, Layer, ToPointer, Variant, ceil_div, readings
 
 
 @triton.jit
@@ -99,20 +97,17 @@ def gemv_kernel(
 
 class Gemv:
     def __init__(self, variant: Variant, processors: int) -> None:
-        self.tiles = tiles = variant.tiles
+        self.variant, tiles = variant, variant.tiles
         constants = (readings(variant), tiles.outputs, variant.activation)
         self.kernel = Binary(gemv_kernel, constants, tiles.warps)
 
-    def __call__(
-        self,
-        x: Tensor,
-        layers: Sequence[Layer],
-        ys: Sequence[Tensor],
-        rows: int,
-        expert_index: Tensor | None = None,
-        experts: int = 0,
-    ) -> None:
-        tiles = 0
-        for layer in layers[: len(ys)]:
-            tiles += ceil_div(layer.height, self.tiles.outputs)
-        self.kernel((rows * tiles, 1, 1), x, tuple(layers), tuple(ys), rows, expert_index, experts)
+    def prepare(self, heights: tuple[int, ...], rows: int, pointer: ToPointer, experts: int = 0) -> Launch:
+        outputs = heights[:1] if self.variant.activation else heights
+        grid = (rows * sum(ceil_div(height, self.variant.tiles.outputs) for height in outputs), 1, 1)
+        kernel = self.kernel
+
+        def launch(x: Tensor, layers: tuple[Layer, ...], ys: list[Tensor], index: Tensor | None = None) -> None:
+            expert_index = None if index is None else pointer(index)
+            kernel(grid, pointer(x), layers, tuple(map(pointer, ys)), rows, expert_index, experts)
+
+        return launch

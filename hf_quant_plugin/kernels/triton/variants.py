@@ -5,13 +5,13 @@ The numbers come from the compiled code's registers and instructions. None has b
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ...tensor.scheme import TRELLIS, UNIFORM
-from .codebooks import FORMULAS, CodebookTensors, Decoding, decoding_of
+from .codebooks import FORMULAS, CodebookTensors, Decoding, Pointer, decoding_of
 
 MAX_GEMV_ROWS = 4
 # Each row unpacks the weight again. From the third row on, that only pays while a launch costs as much.
@@ -67,17 +67,42 @@ class Form(NamedTuple):
 class Layer(NamedTuple):
     """The rest of a layer. `qweight` stands in for a tensor that it lacks, since Triton 3.6 takes no None here."""
 
-    qweight: Tensor
-    scale: Tensor
-    zero_point: Tensor
-    input_scale: Tensor
-    bias: Tensor
+    qweight: Pointer
+    scale: Pointer
+    zero_point: Pointer
+    input_scale: Pointer
+    bias: Pointer
     height: int  # its outputs, or one expert's
     gain: float
     codebook: CodebookTensors | tuple[()] = ()
 
 
-Kernel = Callable[..., None]  # a compiled variant, which writes into the tensors that it is given
+Launch = Callable[..., None]  # writes into the tensors that it is given
+ToPointer = Callable[[Tensor], Pointer]
+
+
+class Kernel(Protocol):
+    """A variant that can be launched."""
+
+    def prepare(self, heights: tuple[int, ...], rows: int, pointer: ToPointer, experts: int = 0) -> Launch:
+        """Works out all that the sizes decide, so that a launch need not."""
+
+
+class Card(NamedTuple):
+    """What a GPU's generation means for the kernels. The defaults suit an A100, an H100 and an MI300."""
+
+    processors: int
+    has_tensor_cores: bool = True  # that Triton can use
+    gemv_outputs: int = 8
+    dot_inputs: int = 128
+
+    @staticmethod
+    def of(processors: int, major: int, minor: int, is_amd: bool) -> "Card":
+        """On the other cards, those tiles take all of a thread's registers, or spill."""
+        if is_amd:
+            return Card(processors) if major == 9 else Card(processors, major > 10, gemv_outputs=4, dot_inputs=64)
+        is_for_servers = major in (8, 9, 10) and minor == 0
+        return Card(processors, major >= 8, gemv_outputs=8 if is_for_servers else 4)
 
 
 class Tiles(NamedTuple):
@@ -104,47 +129,54 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def _has_dot(dtype: torch.dtype, card: Card) -> bool:
+    """Tensor cores would round fp32. Without them the kernel spills its registers."""
+    return card.has_tensor_cores and dtype != torch.float32
+
+
 def for_products(
     dtype: torch.dtype,
     forms: tuple[Form, ...],
     heights: tuple[int, ...],
     rows: int,
     activation: str | None,
-    processors: int,
+    card: Card,
 ) -> Variant | None:
     """Chooses a kernel for some products. Returns None where it is better to dequantize and let torch multiply."""
-    has_dot = dtype != torch.float32  # tensor cores would round it
+    has_dot = _has_dot(dtype, card)
     work = rows * sum(heights) * forms[0].in_features
     if rows <= MAX_GEMV_ROWS and (rows <= 2 or work <= MAX_GEMV_WORK or not has_dot):
-        return gemv(dtype, forms)._replace(activation=activation)
+        return gemv(dtype, forms, card)._replace(activation=activation)
     if rows > MAX_DOT_ROWS or not has_dot:
         return None
-    variant = dot(dtype, forms, rows)
-    split = activation is not None or splits(variant, heights, rows, processors) > 1
+    variant = dot(dtype, forms, rows, card)
+    split = activation is not None or splits(variant, heights, rows, card.processors) > 1
     return variant._replace(activation=activation, split=split)
 
 
-def for_experts(dtype: torch.dtype, form: Form, rows: int, experts: int) -> Variant:
+def for_experts(dtype: torch.dtype, form: Form, rows: int, experts: int, card: Card) -> Variant:
     """Chooses a kernel for a stack of experts. Sorting rows by expert pays once several rows share each."""
-    few = rows <= 2 * experts or dtype == torch.float32
-    return (gemv(dtype, (form,)) if few else dot(dtype, (form,), ceil_div(rows, experts)))._replace(indexed=True)
+    if rows <= 2 * experts or not _has_dot(dtype, card):
+        return gemv(dtype, (form,), card)._replace(indexed=True)
+    return dot(dtype, (form,), ceil_div(rows, experts), card)._replace(indexed=True)
 
 
-def gemv(dtype: torch.dtype, forms: tuple[Form, ...]) -> Variant:
-    """A thread takes a few windows of eight outputs, so that each input it prepares is used eight times."""
+def gemv(dtype: torch.dtype, forms: tuple[Form, ...], card: Card) -> Variant:
+    """A thread takes a few windows of several outputs, so that each input it prepares is used several times."""
     size = forms[0].in_features
     per_warp = 32 * min(form.per_thread for form in forms)
     most = (4, 2) if all(form.is_regular for form in forms) else (8, 4, 2)
     # As many warps as leave little of the last step empty.
     warps = next((count for count in most if -size % (count * per_warp) <= size // 4), 1)
-    outputs = 4 if any(_decoding(form).has_table for form in forms) else 8  # decoding a table takes more registers
+    has_table = any(_decoding(form).has_table for form in forms)  # decoding one takes more registers
+    outputs = 4 if has_table else card.gemv_outputs
     return Variant("gemv", dtype, forms, Tiles(1, outputs, warps * per_warp, warps))
 
 
-def dot(dtype: torch.dtype, forms: tuple[Form, ...], rows: int) -> Variant:
-    inputs = min(128 if form.is_regular else max(16, 8 * form.window) for form in forms)
+def dot(dtype: torch.dtype, forms: tuple[Form, ...], rows: int, card: Card) -> Variant:
+    inputs = min(card.dot_inputs, *(128 if form.is_regular else max(16, 8 * form.window) for form in forms))
     if rows > 32:  # the sums take the registers that a longer step would
-        return Variant("dot", dtype, forms, Tiles(64, 64, min(64, inputs), 4, 3))
+        return Variant("dot", dtype, forms, Tiles(64, 64, min(card.dot_inputs // 2, inputs), 4, 3))
     return Variant("dot", dtype, forms, Tiles(16 if rows <= 16 else 32, 64, inputs, 4, 3))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..groups import per_input
+from ..groups import in_groups
 from ..scheme import UNIFORM, Scheme
 from .interface import Codebook
 
@@ -29,9 +29,9 @@ def zero_points(tensors: Mapping[str, Tensor], bits: int) -> Tensor:
 
 
 def _decode(codes: Tensor, tensors: Mapping[str, Tensor], scheme: Scheme) -> Tensor:
-    zero = per_input(zero_points(tensors, scheme.bits), scheme.group_size, codes.shape[1])
-    scale = per_input(tensors["scale"].float(), scheme.group_size, codes.shape[1])
-    return (codes - zero).mul_(scale)
+    zero, scale = zero_points(tensors, scheme.bits)[..., None], tensors["scale"].float()[..., None]
+    dense = (in_groups(codes, scheme.group_size) - zero).mul_(scale)
+    return dense.flatten(1)[:, : codes.shape[1]].contiguous()
 
 
 CODEBOOKS = {UNIFORM: Codebook(decode=_decode, has_zero_points=True)}

@@ -2,13 +2,15 @@ import pytest
 import torch
 
 from hf_quant_plugin.kernels.triton import backend as gpu
+from hf_quant_plugin.kernels.triton import loading
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """Where to put tensors so that they meet the Triton kernels."""
     pytest.importorskip("triton")
-    monkeypatch.setattr(gpu, "_failures", {})
+    monkeypatch.setattr(loading, "failures", {})
+    monkeypatch.setattr(gpu, "_launches", {})
     if (request.param == "cuda") != torch.cuda.is_available():
         pytest.skip("needs a GPU" if request.param == "cuda" else "the interpreter is off where there is a GPU")
     if request.param == "cuda":
@@ -40,5 +42,5 @@ def launches(device, monkeypatch):
     monkeypatch.setattr(Binary, "__call__", recorded)
     monkeypatch.setattr(check, "check_variant", unrecorded)
     yield names
-    assert not gpu._failures
+    assert not loading.failures
     assert ran, "no kernel ran"

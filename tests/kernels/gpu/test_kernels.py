@@ -108,7 +108,7 @@ def test_any_shape_stride_and_alignment_is_taken(device, launches):
 
 
 def test_a_large_weight_is_multiplied_in_slabs_both_ways(device, launches, monkeypatch):
-    monkeypatch.setattr(gpu, "_SLAB_ELEMENTS", 8 * 96)
+    monkeypatch.setattr(gpu, "SLAB_ELEMENTS", 8 * 96)
     (w, dense), x = layer(device, 21, 96, gain=0.5), inputs(device, 6, 96, dtype=torch.float32).requires_grad_()
     bias, grad = inputs(device, 21, dtype=x.dtype).requires_grad_(), inputs(device, 6, 21, dtype=x.dtype)
     y = ops.linear(x, w, bias, False)
@@ -228,5 +228,5 @@ def test_scales_that_rows_share_take_the_plain_path(device, caplog):
 
 def test_splits_fill_the_device_once():
     form = variants.Form(4096, 4, 64, HALF, torch.uint8, True, False)
-    variant = variants.dot(BFLOAT, (form,), 16)
+    variant = variants.dot(BFLOAT, (form,), 16, variants.Card(132))
     assert [variants.splits(variant, (height,), 16, 132) for height in (1024, 4096, 14336)] == [8, 6, 1]

@@ -5,9 +5,9 @@ import torch
 from support.on_gpu import assert_close, layer
 
 from hf_quant_plugin.kernels import ops
-from hf_quant_plugin.kernels.backends import kernel_name
 from hf_quant_plugin.kernels.stacks import with_input_scales
 from hf_quant_plugin.kernels.triton import backend as gpu
+from hf_quant_plugin.kernels.triton import loading
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def binary(device, monkeypatch):
     """The class that launches kernels, with none checked yet."""
     from hf_quant_plugin.kernels.triton.binary import Binary
 
-    monkeypatch.setattr(gpu, "_kernels", {})
+    monkeypatch.setattr(loading, "kernels", {})
     return Binary
 
 
@@ -41,15 +41,8 @@ def test_a_kernel_that_does_not_compile_is_tried_once_and_named_once(device, bin
     run_every_op(device)
     count = len(tries)
     run_every_op(device)
-    assert len(tries) == count == len(gpu._failures)
+    assert len(tries) == count == len(loading.failures)
     assert len(caplog.records) == 1 and "(RuntimeError: ptxas is missing)" in caplog.text
-
-
-def test_a_missing_triton_is_named_with_its_remedy(device, binary, monkeypatch, caplog):
-    monkeypatch.setattr(gpu, "find_spec", lambda name: None)
-    run_every_op(device)
-    assert len(caplog.records) == 1 and "hf_quant_plugin[gpu]" in caplog.text
-    assert kernel_name("cuda:0") == "torch (Triton is not installed)"
 
 
 def one_code_wrong(layer):
@@ -82,8 +75,8 @@ def test_a_wrong_kernel_is_caught_even_when_its_first_input_is_zero(device, bina
     assert "differ from plain torch" in caplog.text
     x = torch.randn(rows, 128).to(bias)
     assert_close(ops.linear(x, w, bias, False), x, dense, bias)
-    assert gpu.kernel_name(x.get_device(), w).startswith("torch in place of triton")
-    assert gpu.kernel_name(x.get_device(), w._replace(bits=3)) == "triton"
+    assert loading.kernel_name(x.get_device(), w).startswith("torch in place of triton")
+    assert loading.kernel_name(x.get_device(), w._replace(bits=3)) == "triton"
 
 
 def test_the_check_leaves_the_callers_state_alone(device, binary, launches):
@@ -101,13 +94,13 @@ def test_running_out_of_memory_does_not_condemn_a_kernel(device, binary, monkeyp
     monkeypatch.setattr(binary, "__call__", fail)
     with pytest.raises(torch.OutOfMemoryError):
         ops.linear(torch.ones(1, 32, device=device), layer(device, 7, 32)[0], None, False)
-    assert not gpu._failures
+    assert not loading.failures
 
 
 def test_nothing_is_checked_or_trusted_during_a_capture(device, binary, launches, monkeypatch, caplog):
     (w, dense), x = layer(device, 7, 32), torch.randn(1, 32).to(device, torch.float16)
     for capturing, launched in ((True, []), (False, ["gemv"]), (True, ["gemv", "gemv"])):
-        monkeypatch.setattr(gpu.cuda, "is_current_stream_capturing", lambda capturing=capturing: capturing)
+        monkeypatch.setattr(loading.cuda, "is_current_stream_capturing", lambda capturing=capturing: capturing)
         assert_close(ops.linear(x, w, None, False), x, dense)
         assert launches == launched
     assert caplog.text.count("CUDA graph") == 1
