@@ -75,7 +75,7 @@ def distil(
 ) -> None:
     """Learns a factor for each scale of `layers`. The scales change only if the loss on held-out batches falls."""
     training, held_out = hold_out(list(range(len(batches))))
-    gains = {layer: found for layer in layers if (found := make_gains(layer))}
+    gains = {layer: found for layer in layers if (found := make_gains(layer, device))}
     if not gains:
         return
 
@@ -89,6 +89,7 @@ def distil(
         for is_check in tqdm(descend(groups, loss, training, steps, str(seed)), total=steps, desc="Distilling scales"):
             if is_check and (found_loss := total_loss(loss, held_out)) < least:
                 least = found_loss
-                best = {layer: [log.detach().exp() for log in each.logs] for layer, each in gains.items()}
+                best = {layer: [log.detach().exp().cpu() for log in each.logs] for layer, each in gains.items()}
     for layer, factors in best.items():
-        layer.store(gains[layer].apply(layer.stored(), factors))
+        weight = layer.stored()
+        layer.store(gains[layer].apply(weight, [each.to(weight.qweight.device) for each in factors]))

@@ -51,15 +51,19 @@ def measure_impacts(
     """Takes one backward pass over each batch. Returns the impact of each of the named layers that it reaches."""
     by_output: dict[str, Tensor] = {}
     by_token: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    # On a GPU the backward pass runs in another thread, which does not know how the batches were split.
+    counted = [ranks.counts_batch(batch) for batch in range(len(batches))]
 
     def add(name: str, batch: int, grad: Tensor) -> None:
         squares = as_rows(grad).square_().nan_to_num_(0.0, 0.0, 0.0)
         sizes = squares.sum(1)
         limited = sizes.clamp(max=_HEAVIEST_TOKEN * sizes.median()) if sizes.median() > 0 else sizes
         by_token[name][batch] = limited.cpu()
-        by_output[name] = by_output.get(name, 0) + (limited * reciprocal(sizes)) @ squares * ranks.counts_batch(batch)
+        by_output[name] = by_output.get(name, 0) + (limited * reciprocal(sizes)) @ squares * counted[batch]
 
     def watch(name: str, batch: int, layer: nn.Module, args: object, output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # the backward pass will run this block again
+            return output
         if not output.requires_grad:
             output = output.detach().requires_grad_().clone()
         if output.numel():

@@ -1,11 +1,12 @@
 """The layers that a calibration packs, and how one is read and replaced."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from ..kernels import ops
+from ..kernels.resident import ResidentWeight
 from ..nn.convert import is_transposed, quantize_layer
 from ..structure.roles import weight_of
 from ..structure.stacks import StackLayout
@@ -48,8 +49,10 @@ def weight_matrix(layer: nn.Module) -> Tensor:
     return weight.T if is_transposed(layer) else weight
 
 
-def install(layer: nn.Module, weight: QuantWeight) -> None:
+def install(
+    layer: nn.Module, weight: QuantWeight, repack: Callable[[QuantWeight], ResidentWeight] = ops.to_resident
+) -> None:
     """Replaces a layer's weight with a packed one that is ready to run."""
     packed = quantize_layer(layer, weight)
-    packed.hold(ops.to_resident(weight).tensors())
+    packed.hold(repack(weight).tensors())
     packed.quant.loading = False

@@ -102,9 +102,9 @@ class _TrellisGains:
         )
 
 
-def make_gains(layer: QuantLayer) -> Gains | None:
-    """Returns None for a weight that has no scale to learn."""
-    weight = layer.stored()
+def make_gains(layer: QuantLayer, device: torch.device) -> Gains | None:
+    """Returns gains on `device`, or None for a weight that has no scale to learn."""
+    weight = layer.stored().to(device)
     if weight.codebook == TRELLIS:
         return _TrellisGains(layer, weight)
     like = gain_like(weight.tensors(), weight.scheme)

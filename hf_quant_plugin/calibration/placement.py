@@ -1,7 +1,8 @@
 """Brings one module at a time to the compute device, in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +29,14 @@ class Slot(NamedTuple):
     tensor: Tensor
 
 
-def tensor_slots(module: nn.Module) -> Iterator[Slot]:
+def _modules(module: nn.Module, without: Collection[nn.Module]) -> list[nn.Module]:
+    """Returns the module and its descendants, except those that are only reached through one of `without`."""
+    return [each for _, each in module.named_modules(memo=set(without))]
+
+
+def tensor_slots(module: nn.Module, without: Collection[nn.Module] = ()) -> Iterator[Slot]:
     """Yields every tensor in the module and its descendants, except packed weights. They are found by type."""
-    for owner in module.modules():
+    for owner in _modules(module, without):
         for members in (owner._parameters, owner._buffers, vars(owner)):
             is_packed = isinstance(owner, QuantLayer) and members is owner._parameters
             for name, value in members.items():
@@ -38,36 +44,72 @@ def tensor_slots(module: nn.Module) -> Iterator[Slot]:
                     yield Slot(members, name, value)
 
 
-def _place_packed(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    for layer in module.modules():
-        if isinstance(layer, QuantLayer):
-            layer.quant.dtype = dtype
-            if layer.resident().qweight.device != device:
-                layer.store(layer.stored().to(device))
+def _packed_layers(module: nn.Module, without: Collection[nn.Module] = ()) -> list[QuantLayer]:
+    return [each for each in _modules(module, without) if isinstance(each, QuantLayer)]
+
+
+def _place_packed(layers: list[QuantLayer], device: torch.device, dtype: torch.dtype) -> None:
+    for layer in layers:
+        layer.quant.dtype = dtype
+        if layer.resident().qweight.device != device:
+            layer.store(layer.stored().to(device))
+
+
+def _fill_with_copies(slots: list[Slot], device: torch.device) -> None:
+    """Slots that shared a tensor share its copy."""
+    copies: dict[int, Tensor] = {}
+    for members, name, tensor in slots:
+        if id(tensor) not in copies:
+            copy = for_compute(tensor, device)
+            copies[id(tensor)] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
+        members[name] = copies[id(tensor)]
+
+
+def move_for_compute(module: nn.Module, device: torch.device, without: Collection[nn.Module] = ()) -> None:
+    """Gives the module frozen fp32 copies of its tensors on `device`. The modules in `without` are left out."""
+    _fill_with_copies(list(tensor_slots(module, without)), device)
+    _place_packed(_packed_layers(module, without), device, torch.float32)
 
 
 @contextmanager
-def on_device(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Puts the module on `device` in fp32 for a while. Afterwards it is on the CPU in `dtype` again.
+def on_device(
+    module: nn.Module, device: torch.device, dtype: torch.dtype, without: Collection[nn.Module] = ()
+) -> Iterator[None]:
+    """As `move_for_compute`, for a while. Afterwards the module is on the CPU in `dtype` again.
 
     It gets its original tensors back, which may be mapped from the checkpoint and take no memory. Only parameters
     that were changed are rewritten. A table that the module rebuilt stays as it is; see `restoring_tables`.
     """
-    originals = list(tensor_slots(module))
-    copies: dict[int, Tensor] = {}
+    originals = list(tensor_slots(module, without))
     try:
-        for members, name, tensor in originals:
-            if id(tensor) not in copies:
-                copy = for_compute(tensor, device)
-                copies[id(tensor)] = nn.Parameter(copy, False) if isinstance(tensor, nn.Parameter) else copy
-            members[name] = copies[id(tensor)]
-        copies.clear()  # or a dense weight would outlive its packing
-        _place_packed(module, device, torch.float32)
+        move_for_compute(module, device, without)
         yield
     finally:
-        _place_packed(module, torch.device("cpu"), dtype)
+        _place_packed(_packed_layers(module, without), torch.device("cpu"), dtype)
         for slot in originals:
             _bring_back(slot)
+
+
+@contextmanager
+def visiting(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """A quicker `on_device` for a module that is only read. Its packed layers must be in the checkpoint's layout."""
+    dtypes = [(layer, layer.quant.dtype) for layer in _packed_layers(module)]
+    slots = list(tensor_slots(module))
+    for layer, _ in dtypes:
+        held = layer._parameters
+        slots += [Slot(held, name, tensor) for name in TENSOR_NAMES if (tensor := held[name]) is not None]
+        layer.quant.dtype = torch.float32
+    copies: list[Tensor] = []
+    try:
+        _fill_with_copies(slots, device)
+        copies = [members[name] for members, name, _ in slots]
+        yield
+    finally:
+        for (members, name, original), copy in zip_longest(slots, copies):
+            if copy is None or members.get(name) is copy:  # a table that the module has rebuilt stays
+                members[name] = original
+        for layer, dtype in dtypes:
+            layer.quant.dtype = dtype
 
 
 def _bring_back(slot: Slot) -> None:

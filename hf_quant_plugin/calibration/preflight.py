@@ -6,6 +6,7 @@ from functools import cache
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..compat.attention import fixed_gpu_attention
 from ..config import QuantConfig
 from ..data.general_text import general_samples
 from ..data.samples import Inputs, read_samples
@@ -47,6 +48,11 @@ def check_calibration(
         tokenizer: Loads the tokenizer. It is only called if there is text to tokenize.
         processor: The same, for images or sound.
     """
+    if kernel := fixed_gpu_attention(model):
+        raise ValueError(
+            f"Calibration runs in fp32, which {kernel} cannot, and this model's code cannot switch from it. "
+            'Quantize with attn_implementation="eager". The saved result can be loaded with any.'
+        )
     plan = LayerPlan.of(schemes, stacks)
     driver = make_driver(model, config, plan)
     budget = None

@@ -4,6 +4,7 @@ In a process that calibrates alone, these functions return what they are given, 
 """
 
 import hashlib
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -89,6 +90,15 @@ def from_first_rank(value: T) -> T:
     box = [value]
     dist.broadcast_object_list(box, src=0)
     return box[0]
+
+
+def smallest(number: int) -> int:
+    return min(_gather(number))
+
+
+def local_count() -> int:
+    """Returns how many ranks share this machine, as torchrun tells them."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def true_on_all(condition: bool) -> bool:

@@ -64,7 +64,7 @@ class _CannotSkip(Exception):
 
 
 @contextmanager
-def _intercepting(blocks: Mapping[str, nn.Module], handler: Forward) -> Iterator[None]:
+def intercepting(blocks: Mapping[str, nn.Module], handler: Forward) -> Iterator[None]:
     """Sends each call of a block to `handler(name, forward, *args, **kwargs)`."""
     own = {name: vars(block).get("forward") for name, block in blocks.items()}
     for name, block in blocks.items():
@@ -108,7 +108,7 @@ class _Recorder:
         self.has_overflowed = False
 
     def record(self, batch: Inputs) -> Calls:
-        with _intercepting(self.replay.blocks, self._handle_call), suppress(_LastBlockDone):
+        with intercepting(self.replay.blocks, self._handle_call), suppress(_LastBlockDone):
             output = self.replay.model(**map_leaves(batch, torch.clone))
             if self.is_first and self.has_overflowed:
                 warn_once(

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..compat.attention import using_portable_attention
 from ..config import QuantConfig
 from ..methods import METHODS
 from ..methods.rewrite import rescale_weight
@@ -17,6 +18,7 @@ from ..tensor.scheme import Scheme
 from . import experts, ranks
 from .block_loop import calibrate_blocks
 from .layers import Names
+from .limits import choose_limits
 from .placement import compute_device
 from .preflight import check_calibration
 from .remainder import pack_remainder
@@ -54,13 +56,15 @@ class Calibration:
             ranks.check_same(digest_samples(self.preflight.samples), "their calibration data")
             work_dir = self._open_work_dir(device)
             experts.split(model, stacks)
+            limits = choose_limits(model, device)
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else []),
                 torch.inference_mode(False),
                 torch.no_grad(),
-                closing(Store(work_dir.path if work_dir else None)) as store,
+                using_portable_attention(model),
+                closing(Store(work_dir.path if work_dir else None, limits.stored_bytes)) as store,
             ):
-                self._run_stages(Workspace(device, self.dtype, store, work_dir, self.notes))
+                self._run_stages(Workspace(device, self.dtype, limits, store, work_dir, self.notes))
             ranks.make_equal(model)
         if self.config.scale_only:
             restore_stacks(model)

@@ -91,7 +91,7 @@ class _Curvature:
     def __init__(self, group_size: int, compensates_errors: bool) -> None:
         self.group_size = group_size
         self.compensates_errors = compensates_errors
-        # Each sum starts as a scalar zero, and takes its shape from the first batch.
+        # Each sum starts as a scalar zero, and takes its shape from the first batch. All are on the CPU.
         self.fisher = torch.zeros(())  # [out, groups]: the weight of each group's squared error
         self.energy = torch.zeros(())  # the mean of the Hessian's diagonal
         self.hessian = torch.zeros(())  # of a sample of the inputs, as GPTQ will see it
@@ -103,21 +103,23 @@ class _Curvature:
 
     def watch(self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         """A forward hook, which arranges for the backward pass to add this call to the sums."""
+        if not torch.is_grad_enabled():  # the backward pass will run this block again
+            return output
         x = as_rows(args[0].detach())
         stride = math.ceil(x.shape[1] / _SAMPLED_INPUTS)
         sampled = x[:, ::stride].clone() if self.compensates_errors else None
         squares = x.square_()
         group_squares = sum_groups(squares, self.group_size)
-        self.energy = self.energy + squares.sum() / squares.shape[1]
+        self.energy = self.energy + squares.sum().cpu() / squares.shape[1]
 
         def add(grad: Tensor) -> None:
             grad_squares = as_rows(grad).square_()
             if sampled is not None:
                 sizes = grad_squares.sum(1, keepdim=True)
                 grad_squares *= (_HEAVIEST_TOKEN * sizes.median() / sizes).clamp_(max=1).nan_to_num_(1.0)
-                self.hessian = self.hessian + sampled.T @ sampled
-                self.weighted_hessian = self.weighted_hessian + (sampled.T * grad_squares.sum(1)) @ sampled
-            self.fisher = self.fisher + grad_squares.T @ group_squares
+                self.hessian = self.hessian + (sampled.T @ sampled).cpu()
+                self.weighted_hessian = self.weighted_hessian + ((sampled.T * grad_squares.sum(1)) @ sampled).cpu()
+            self.fisher = self.fisher + (grad_squares.T @ group_squares).cpu()
 
         if not output.requires_grad:
             output = output.detach().requires_grad_().clone()
@@ -199,7 +201,7 @@ def choose_schemes(
     curvatures = {name: _Curvature(scheme.group_size, method.compensates_errors) for name, scheme in schemes.items()}
     _measure_curvatures(stand_in, curvatures, batches, device)
     losses = {
-        name: curvature.estimate_loss(_rounding_error(weight_matrix(layers[name]).to(device), schemes[name]))
+        name: curvature.estimate_loss(_rounding_error(weight_matrix(layers[name]).to(device), schemes[name]).cpu())
         for name, curvature in curvatures.items()
         if curvature.is_measured
     }

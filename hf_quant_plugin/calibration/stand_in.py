@@ -4,13 +4,16 @@ It predicts almost the same, fits where the dense model may not, and is faster o
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..data.samples import Inputs
+from ..kernels.resident import to_stream
 from ..methods.rtn import rtn
 from ..nn.convert import can_pack, matrix_shape
 from ..structure.finite import has_finite_output, not_finite_error
@@ -18,31 +21,37 @@ from ..structure.nested import leaves, map_leaves
 from ..structure.vocabulary import vocabulary_size
 from ..tensor.scheme import Scheme
 from .layers import install, weight_matrix
-from .placement import for_compute
+from .limits import power_of_two_below
+from .placement import for_compute, move_for_compute
+from .streaming import choose_visitors, streaming
+from .workspace import Workspace
 
-# Samples are written as many at once as this much memory has a cache for, up to `_MOST_AT_ONCE`.
-_CACHE_BYTES = 1_000_000_000
-_MOST_AT_ONCE = 32
+_SCHEME = Scheme(8, 64)
+_BYTES_PER_WEIGHT = 1 + 3 / 64
 
 
-def make_stand_in(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    """Returns a frozen copy on `device`, with every matrix at 8 bits and the rest in fp32."""
+@contextmanager
+def using_stand_in(model: PreTrainedModel, workspace: Workspace) -> Iterator[PreTrainedModel]:
+    """Gives a frozen copy that runs on the compute device, with every matrix at 8 bits and the rest in fp32."""
     weights = {id(module.weight): module.weight for module in model.modules() if can_pack(module)}
-    stand_in = copy.deepcopy(model, dict(weights))  # the memo shares those weights, rather than copying them
+    stand_in = copy.deepcopy(model, weights)  # the memo shares those weights, rather than copying them
+    visitors = choose_visitors(stand_in, workspace.limits.model_bytes, _BYTES_PER_WEIGHT)
+    on_host = {module for block in visitors for module in block.modules()}
     owners: dict[int, Any] = {}
     for layer in [module for module in stand_in.modules() if can_pack(module)]:
         owner = owners.setdefault(id(layer.weight), layer)
         if owner is layer:
-            install(layer, rtn(weight_matrix(layer).to(device), Scheme(8, 64).fitted(matrix_shape(layer)[1])))
+            weight = rtn(weight_matrix(layer).to(workspace.device), _SCHEME.fitted(matrix_shape(layer)[1]))
         else:
-            install(layer, owner.stored())
+            weight = owner.stored()
+        if layer in on_host:
+            install(layer, weight.to("cpu"), to_stream)
+        else:
+            install(layer, weight)
         layer.tie_to(owner)
-    # A weight that is also tied to some other kind of module is still the original's, which must not be cast.
-    for module in stand_in.modules():
-        for name, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) in weights:
-                module._parameters[name] = nn.Parameter(parameter.detach().clone())
-    return stand_in.requires_grad_(False).to(device, torch.float32)
+    move_for_compute(stand_in, workspace.device, without=visitors)
+    with streaming(stand_in, visitors, workspace):
+        yield stand_in
 
 
 class Prediction(NamedTuple):
@@ -80,18 +89,26 @@ def backpropagate_samples(model: nn.Module, batch: Inputs, device: torch.device)
             (values * torch.randn_like(values)).sum().backward()
 
 
-def write_samples(stand_in: PreTrainedModel, count: int, length: int, seed: int) -> list[Inputs]:
+def _cache_bytes_per_token(config: PretrainedConfig) -> int:
+    """Counts keys and values in fp32. A model that names its sizes otherwise may get too large a batch."""
+    heads = getattr(config, "num_attention_heads", None)
+    width = getattr(config, "hidden_size", 1)
+    if isinstance(heads, int) and isinstance(shared := getattr(config, "num_key_value_heads", None), int):
+        width = shared * (getattr(config, "head_dim", None) or width // heads)
+    return 8 * getattr(config, "num_hidden_layers", 1) * width
+
+
+def write_samples(stand_in: PreTrainedModel, count: int, length: int, seed: int, workspace: Workspace) -> list[Inputs]:
     """Has the model continue random first tokens, sampling from its own distribution (as in LLM-QAT)."""
-    config = stand_in.config.get_text_config()
     torch.manual_seed(seed)
     starts = torch.randint(vocabulary_size(stand_in), (count, 1))
-    bytes_per_sample = 8 * length * getattr(config, "num_hidden_layers", 1) * getattr(config, "hidden_size", 1)
-    at_once = min(_MOST_AT_ONCE, max(1, _CACHE_BYTES // bytes_per_sample))
+    limits, bytes_per_sample = workspace.limits, length * _cache_bytes_per_token(stand_in.config.get_text_config())
+    at_once = min(limits.most_written, power_of_two_below(limits.cache_bytes // bytes_per_sample))
     stand_in.generation_config = GenerationConfig()  # the model's own may be greedy, or stop early
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": length - 1, "eos_token_id": None, "pad_token_id": 0}
     samples = []
     with stand_in.register_forward_hook(_check_output):
-        for ids in starts.to(stand_in.device).split(at_once):
+        for ids in starts.to(workspace.device).split(at_once):
             samples += stand_in.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu().split(1)
     return [{"input_ids": ids[:, :length]} for ids in samples]
 

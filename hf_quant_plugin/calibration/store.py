@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-MEMORY_BUDGET = 300_000_000
-
 
 class Store:
     """The budget and the file that `Stored` tensors share. The file is in `folder`, or the temporary folder."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, budget: int) -> None:
+        self.budget = budget
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (see `close`)
         self.in_memory = 0
         self.file_size = 0
@@ -35,7 +34,7 @@ class Stored:
         self.offset = -1
         self.tensor: Tensor | None = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         store.in_memory += self.size
-        if store.in_memory > MEMORY_BUDGET and self.size:
+        if store.in_memory > store.budget and self.size:
             self._spill(self.tensor)
 
     def _spill(self, tensor: Tensor) -> None:

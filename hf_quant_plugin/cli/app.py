@@ -269,3 +269,13 @@ def enable(undo: bool) -> Output:
     from . import enabling
 
     return enabling.enable(undo)
+
+
+@app.command()
+@prints_output
+def doctor() -> Output:
+    """Check and time this machine's kernels, and print a report to paste into a bug. It needs no network."""
+    _initialize_package()
+    from . import doctor as examination
+
+    return examination.examine()

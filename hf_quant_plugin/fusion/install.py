@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..compat.attention import using_portable_attention
 from ..kernels import cpu
 from ..nn.layer import QuantLayer
 from ..structure.vocabulary import find_output_embeddings
@@ -32,7 +33,8 @@ _NO_OUTCOME = Outcome(None, None, Dependencies())
 def fuse(model: PreTrainedModel) -> None:
     """Gives a fused class to each module that passes its probe, and records the reason for each that fails."""
     candidates = {name: module for name, module in model.named_modules() if _is_candidate(module)}
-    survey = _try_survey(model, list(candidates.values()))
+    with using_portable_attention(model):  # the survey runs on the CPU
+        survey = _try_survey(model, list(candidates.values()))
     listed = {item for each in model.modules() if isinstance(each, _LISTS) for item in each}
     reasons = {}
     for name, module in candidates.items():

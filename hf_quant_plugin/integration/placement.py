@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
-from accelerate.utils import get_balanced_memory, offload_state_dict
+from accelerate.utils import get_balanced_memory, get_max_memory, offload_state_dict
+from accelerate.utils.memory import clear_device_cache
 from transformers import PreTrainedModel
 
 from ..compat.call import Request, require_call
 from ..nn.layer import QuantLayer
+from .sizing import RUNNING_BYTES, leave_room
 
 # The device of each module, by its name; or a strategy, such as "auto".
 _Devices = Mapping[str, str | int | torch.device]
@@ -45,10 +47,12 @@ def place(model: PreTrainedModel, device_map: DeviceMap, request: Request) -> No
 
 def _infer_devices(model: PreTrainedModel, strategy: str, request: Request) -> _Devices:
     options = {"no_split_module_classes": list(model._no_split_modules or ())}
-    max_memory = request.max_memory
-    if strategy != "sequential":
-        max_memory = get_balanced_memory(model, max_memory, low_zero=strategy == "balanced_low_0", **options)
-    return infer_auto_device_map(model, max_memory, **options)
+    clear_device_cache()  # what the calibration left cached would count as taken
+    if strategy == "sequential":
+        max_memory = get_max_memory(request.max_memory)
+    else:
+        max_memory = get_balanced_memory(model, request.max_memory, low_zero=strategy == "balanced_low_0", **options)
+    return infer_auto_device_map(model, leave_room(max_memory, RUNNING_BYTES), **options)
 
 
 def _prefixes(module_names: Iterable[str]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe_layer
 from ..tensor.weight import TENSOR_NAMES
-from . import instructions, inventory, parallel, peft, registration, remote_code, side_files
+from . import instructions, inventory, parallel, peft, registration, remote_code, side_files, sizing
 from .export_format import resolve_options
 from .limits import check_limits
 from .loading import Loading, NativeLoading, StreamingLoading, start_quantizing
@@ -106,8 +106,12 @@ class Quantizer(HfQuantizer):
         """About the bytes that one value will take, for `device_map="auto"`."""
         if self._streaming is None or param_name not in self._streaming.pending:
             return param.element_size()
-        scheme = self._streaming.pending[param_name]
-        return scheme.bits / 8 + 3 / scheme.group_size  # a uniform group has a 2-byte scale and a 1-byte zero point
+        return sizing.bytes_per_value(self._streaming.pending[param_name])
+
+    def adjust_max_memory(self, max_memory: sizing.MaxMemory, *args: object, **kwargs: object) -> sizing.MaxMemory:
+        loading = self._streaming
+        rounding = sizing.rounding_bytes(loading.dense[name] for name in loading.pending) if loading else 0
+        return sizing.leave_room(max_memory, max(rounding, sizing.RUNNING_BYTES))
 
     def get_quantize_ops(self, *args: object, **kwargs: object) -> loader.QuantizeOp | None:
         if self._streaming is None:
@@ -155,6 +159,10 @@ class Quantizer(HfQuantizer):
         tensors = self._streaming.quantize(name, value.to(device))
         layer = next(iter(tensors)).rpartition(".")[0]
         model.get_submodule(layer).hold({key.rpartition(".")[2]: tensor for key, tensor in tensors.items()})
+
+    def get_special_dtypes_update(self, *args: object, **kwargs: object) -> dict[str, object]:
+        """Version 4's way to size a model for `device_map="auto"`."""
+        return sizing.stand_in_dtypes(self._streaming.pending, self._streaming.dense) if self._streaming else {}
 
     def update_expected_keys(
         self, model: PreTrainedModel, expected_keys: list[str], *args: object, **kwargs: object

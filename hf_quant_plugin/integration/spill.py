@@ -1,7 +1,7 @@
 """Makes the state dict for saving without doubling the model's memory.
 
-transformers wants every tensor before it writes the first, and the CPU kernel's tensors must be copied to take
-the checkpoint's layout. The copies go to a temporary file, whose pages the system can drop.
+transformers wants every tensor before it writes the first, and those in a kernel's own layout must be copied to
+take the checkpoint's. The copies go to a temporary file, whose pages the system can drop.
 """
 
 import mmap
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..compat.call import folder_being_saved
 from ..kernels.huge_pages import trim_heap
+from ..kernels.resident import Layout
 from ..nn.layer import QuantLayer
 from ..nn.shards import is_sharded
 
@@ -56,7 +57,7 @@ def spilled_state_dict(model: nn.Module) -> dict[str, Tensor]:
 
 def _is_copied_to_save(layer: QuantLayer) -> bool:
     weight = layer.resident()
-    return weight.is_tiled and not is_sharded(weight.qweight)
+    return weight.layout is not Layout.STREAM and not is_sharded(weight.qweight)
 
 
 def _aligned_size(tensor: Tensor) -> int:

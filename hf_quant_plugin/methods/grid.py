@@ -14,7 +14,7 @@ from ..tensor.scheme import UNIFORM, Scheme
 from ..tensor.weight import QuantWeight
 
 # On a CPU the temporaries of one slab stay in cache. Other devices want few, large launches.
-_CPU_SLAB, _DEVICE_SLAB = 1 << 19, 1 << 24
+_CPU_SLAB, DEVICE_SLAB = 1 << 19, 1 << 24
 # Below this an fp16 scale has lost more than one of its 11 bits.
 _SMALLEST_FP16_SCALE = 2.0**-15
 
@@ -38,7 +38,7 @@ def float_slabs(weight: Tensor, input_scale: Tensor | None = None) -> Iterator[t
     # glibc hands freed memory back to the system until it has seen one large block freed. Faulting each
     # slab's temporaries in again would nearly triple the time.
     torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
-    for slab in row_slabs(rows, columns, _CPU_SLAB if weight.is_cpu else _DEVICE_SLAB):
+    for slab in row_slabs(rows, columns, _CPU_SLAB if weight.is_cpu else DEVICE_SLAB):
         values = weight[slab].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         yield slab, values if input_scale is None else values.div_(input_scale)
 

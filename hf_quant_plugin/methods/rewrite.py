@@ -33,7 +33,7 @@ def rescale_weight(weight: QuantWeight, factor: float) -> QuantWeight:
 def uniform_factor(old: Tensor, new: Tensor) -> float | None:
     """Returns the number that `old` was multiplied by to give `new`, if there is one."""
     at = old.abs().argmax()
-    factor = (new.flatten()[at].double() / old.flatten()[at].double()).item()
+    factor = (new.flatten()[at].cpu().double() / old.flatten()[at].cpu().double()).item()  # MPS has no float64
     if factor == 0 or not math.isfinite(factor):
         return None
     limits = torch.finfo(old.dtype)

@@ -31,7 +31,7 @@ def requantize_trellis(weight: QuantWeight, values: Tensor, changed: Tensor, unb
     change = rotate(torch.where(changed, values - weight.dequantize(), 0.0) / weight.input_scale)
     step = weight.scale.float() * weight.extra["column_scale"]  # what one level stands for
     kept_size = _KEPT_SIZE * SPREAD[weight.bits] * DISTORTION[weight.bits] ** 0.5
-    share = float(change.double().norm() / (kept_size * step.double().norm()))
+    share = float(change.cpu().double().norm() / (kept_size * step.cpu().double().norm()))
     if not share < 1:
         return round_to_trellis(values, weight.scheme)
     rows = torch.arange(weight.out_features, device=values.device)

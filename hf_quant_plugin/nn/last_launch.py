@@ -25,7 +25,7 @@ class LastLaunch:
         return LastLaunch, ()
 
     def run(self, x: Tensor, layers: Sequence["PackedModule"], activation: str | None = None) -> list[Tensor] | None:
-        """Returns each layer's product with its own bias, as `Backend.products` does, or None if `ops` must do it.
+        """Returns each layer's product with its `bias` parameter, as `Backend.products` does, or None if `ops` must do it.
 
         It is not for torch.compile to trace.
         """
@@ -50,7 +50,7 @@ class LastLaunch:
 
 
 def _bind(x: Tensor, layers: Sequence["PackedModule"], activation: str | None) -> BoundProducts | None:
-    biases = [layer.bias for layer in layers]
-    if not all(layer.is_plain and layer.bias is layer._parameters.get("bias") for layer in layers):
+    biases: list[Tensor | None] = [layer._parameters.get("bias") for layer in layers]
+    if not all(layer.is_plain for layer in layers):
         return None
     return ops.bind_products(x, [layer.resident() for layer in layers], biases, activation)

@@ -15,6 +15,8 @@ from .model_code import ModelCode
 from .packed_module import PackedModule
 from .shards import is_sharded
 
+_REPLICA_ANCHOR = "replica_dtype_anchor"
+
 
 class QuantLayer(PackedModule):
     """`convert.quantize_layer` mixes this into a dense layer's class."""
@@ -28,8 +30,7 @@ class QuantLayer(PackedModule):
             self._assign_weight(value)
             return
         if name in TENSOR_NAMES and vars(self).get("_is_replica"):
-            # DataParallel would make it a plain attribute. It cuts its copies from one buffer, at any offset.
-            self._parameters[name] = aligned(value)  # type: ignore[assignment]
+            self._hold_in_replica(name, value)
             return
         super().__setattr__(name, value)
         if name == offload.HOOK:
@@ -41,6 +42,12 @@ class QuantLayer(PackedModule):
         super().__delattr__(name)
         if name == offload.HOOK and not self.quant.loading:
             self.store(self.stored())
+
+    def _hold_in_replica(self, name: str, value: Tensor) -> None:
+        """DataParallel would make a plain attribute of it. It cuts its copies from one buffer, at any offset."""
+        self._parameters[name] = aligned(value)  # type: ignore[assignment]
+        if name == "qweight":  # a replica lists no other parameter, so this would pass for the model's dtype
+            self._parameters = {_REPLICA_ANCHOR: value.new_empty(0, dtype=self.quant.dtype), **self._parameters}  # type: ignore[dict-item]
 
     def _assign_weight(self, value: Tensor) -> None:
         """Another layer's weight ties the two, as it would dense layers. Any other value is an edit."""

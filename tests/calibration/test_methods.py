@@ -8,7 +8,8 @@ from support.calibrating import SAMPLES, calibrate, same_tensors, unseen_logits,
 from support.models import KINDS, edited_copy, load, logits, quantize, read_config, relative_error
 
 from hf_quant_plugin import QuantConfig, report
-from hf_quant_plugin.calibration import store, tuning
+from hf_quant_plugin.calibration import store
+from hf_quant_plugin.calibration.limits import Limits, tuning
 from hf_quant_plugin.calibration.memo import Memo
 from hf_quant_plugin.nn.layer import QuantLayer
 
@@ -134,7 +135,7 @@ def test_the_seed_decides_the_bytes_and_the_callers_random_state_is_kept(spiky, 
 def test_spilling_to_disk_changes_nothing(spiky, monkeypatch):
     expected = calibrate(spiky, "gptq")
     sizes = []
-    monkeypatch.setattr(store, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr("hf_quant_plugin.calibration.run.choose_limits", lambda *_: Limits(stored_bytes=0))
     monkeypatch.setattr(store.Store, "close", lambda self: (sizes.append(self.file_size), self.file.close()))
     assert same_tensors(calibrate(spiky, "gptq"), expected) and sizes[0] > SAMPLES.numel() * 96 * 4
 

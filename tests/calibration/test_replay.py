@@ -53,7 +53,7 @@ class Awkward(nn.Module):
 
 @pytest.fixture
 def record():
-    with closing(Store(None)) as store, torch.no_grad():
+    with closing(Store(None, 1 << 30)) as store, torch.no_grad():
 
         def recorded(model, **extra):
             blocks = candidate_blocks(model, [module for module in model.modules() if isinstance(module, nn.Linear)])

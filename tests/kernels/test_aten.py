@@ -249,3 +249,15 @@ def test_plain_torch_takes_a_few_steps_for_a_large_layer_on_a_gpu(scheme, most):
 def test_codes_are_unpacked_by_bytes_as_numpy_reads_them(bits):
     weight = random_weight(5, 70, bits, 70)
     assert (unpack_bytes(weight.qweight, bits, 70).numpy() == read_codes(weight.qweight, bits, 70)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 64), (8, 64), (8, 4096)])
+@pytest.mark.parametrize("rows", [1, 8, 600])
+def test_the_real_products_match_numpy(bits, group_size, rows, caplog):
+    real = torch.accelerator.current_accelerator()
+    backend, weight = getattr(aten, real.type.upper()), random_weight(1024, 4096, bits, group_size)
+    w, x = backend.to_resident(weight.to(real)), torch.randn(rows, 4096).bfloat16()
+    assert_close(backend.linear(x.to(real), w, None, True).cpu(), x, values_of(weight))
+    assert ops.to_stored(w).equals(weight) and not caplog.text

@@ -25,13 +25,13 @@ def replicate(monkeypatch):
     return replicate
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "granitemoe"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "granitemoe"])
 def test_a_replica_gives_the_models_logits_from_its_own_tensors(tiny, replicate, kind, caplog):
     model = quantize(tiny(kind), embedding_bits=4, int8_activations=False)
     expected = logits(model)
     _, replica = replicate(model, "cpu", "cpu")
     model.get_input_embeddings().qweight.zero_()
-    assert relative_error(logits(replica), expected) < 1e-5
+    assert relative_error(logits(replica), expected) < 1e-5 and replica.dtype == torch.float32
     assert not any("_fusion" in vars(module) for module in replica.modules()) and not caplog.text
 
 

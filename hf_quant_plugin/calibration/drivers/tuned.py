@@ -15,10 +15,13 @@ from ..impact import measure_impacts
 from ..layers import LayerPlan
 from ..placement import on_device
 from ..replay import Stream
+from ..streaming import choose_visitors, streaming
 from ..tables import restoring_tables
 from ..tuning import tune_block
 from ..workspace import Workspace
 from .gptq import GptqDriver
+
+_BYTES_PER_GAIN = 16  # with its gradient, and Adam's two averages
 
 
 class TunedDriver(GptqDriver):
@@ -48,5 +51,14 @@ class TunedDriver(GptqDriver):
         if not calibrated:
             return
         steps = max(1, self.config.tuning_steps // 4)
-        with restoring_tables([self.model]), on_device(self.model, workspace.device, workspace.dtype):
-            distil(self.model, calibrated, batches, self.targets, steps, self.config.seed, workspace.device)
+        model, device = self.model, workspace.device
+        gains = sum(
+            layer.quant.out_features * -(-layer.quant.in_features // layer.quant.group_size) for layer in calibrated
+        )
+        visitors = choose_visitors(model, workspace.limits.model_bytes - _BYTES_PER_GAIN * gains, bytes_per_float=4)
+        with (
+            restoring_tables([model]),
+            on_device(model, device, workspace.dtype, without=visitors),
+            streaming(model, visitors, workspace),
+        ):
+            distil(model, calibrated, batches, self.targets, steps, self.config.seed, device)

@@ -22,7 +22,7 @@ def bind_mlp_on_gpu(program: ProgramPlan, module: nn.Module, call: Call) -> Runn
     gate, up, down = layers = [getattr(module, name) for name in (*plan.gate_up, plan.down)]
     if not (all(map(is_linear, layers)) and gate.is_plain and up.is_plain):
         return None
-    if not ops.merges_launches(gate.resident()):
+    if not ops.merges_launches(gate.resident()) or not all("bias" in each._parameters for each in (gate, up)):
         return None
     hidden, last_launch = call.hidden_name, LastLaunch()
 

@@ -30,7 +30,7 @@ def find_mergeable(module: nn.Module, names: Sequence[str]) -> list[QuantLayer]:
         codes = layer._parameters["qweight"]  # which is elsewhere if it is offloaded, and no parameter if sharded
         if type(codes) is not nn.Parameter or not launches_are_costly(codes):
             return []
-        if layer.order is not None or layer.quant.margins is not None:
+        if layer.order is not None or layer.quant.margins is not None or "bias" not in layer._parameters:
             return []
         layers.append(layer)
     return layers

@@ -79,6 +79,13 @@ def test_a_bias_that_has_to_be_cast_is_read_afresh(launches, packed, device):
     assert ((packed(x) - before) - 4).abs().max() < 0.2
 
 
+@torch.no_grad()
+def test_an_embedding_can_serve_as_the_head(launches, device):
+    table, x = nn.Embedding(8, 64, dtype=torch.float16).eval(), torch.randn(1, 64).to(device, torch.float16)
+    install(table, (weight := random_weight(8, 64, 4, 32)).to(device))
+    assert_close(nn.functional.linear(x, table.weight), x, weight.dequantize().double())
+
+
 def test_gradients_autocast_and_copies_do_not_repeat_a_launch(launches, packed, device):
     x = torch.randn(1, 64).to(device, torch.float16)
     with torch.no_grad():

@@ -140,6 +140,13 @@ def test_each_method_runs_on_the_gpu(launches, tiny, method):
     assert relative_error(logits(model), logits(load(tiny()))) < 0.02
 
 
+def test_a_calibration_streams_blocks_to_a_card_that_is_nearly_full(launches, tiny, monkeypatch, caplog):
+    monkeypatch.setattr("hf_quant_plugin.calibration.limits.free_device_memory", lambda device: 100_000)
+    options = {"calibration": "self", "calibration_samples": 4, "calibration_length": 16, "tuning_steps": 4}
+    model = load(tiny(), quantization_config=QuantConfig(method="tuned", target_bits=8.0, **options), device_map="auto")
+    assert relative_error(logits(model), logits(load(tiny()))) < 0.05 and "does not fit on the GPU" in caplog.text
+
+
 @pytest.mark.parametrize("batch", [1, 16])
 def test_generate_compiles_with_a_static_cache(launches, tiny, batch):
     model = quantize(tiny(), torch.float16).cuda()

@@ -76,8 +76,8 @@ def test_it_has_gradients_rows_and_experts():
 
 def test_every_kernel_refuses_it(models):
     w, x = ops.to_resident(make_weight()[0]), torch.randn(2, 96)
-    cpu, triton, *in_torch = (backend.refusal(w) for backend in BACKENDS)
-    assert cpu and triton and not any(in_torch)
+    in_c, in_triton, *in_torch = (backend.refusal(w) for backend in BACKENDS)
+    assert in_c and in_triton and not any(in_torch)
     attention = models[0].model.layers[0].self_attn
     stack = steps.Stack(attention.o_proj._parameters, vars(attention.o_proj.quant), 96)
     for run in (
