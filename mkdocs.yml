@@ -41,3 +41,4 @@ nav:
   - Development:
       - contributing.md
       - architecture.md
+      - gpu-kernels.md

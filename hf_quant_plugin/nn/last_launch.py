@@ -25,7 +25,7 @@ class LastLaunch:
         return LastLaunch, ()
 
     def run(self, x: Tensor, layers: Sequence["PackedModule"], activation: str | None = None) -> list[Tensor] | None:
-        """Returns each layer's product with its `bias` parameter, as `Backend.products` does, or None if `ops` must do it.
+        """Returns what `Backend.products` would, with each layer's `bias` parameter, or None if `ops` must do it.
 
         It is not for torch.compile to trace.
         """

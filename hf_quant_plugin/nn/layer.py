@@ -45,9 +45,10 @@ class QuantLayer(PackedModule):
 
     def _hold_in_replica(self, name: str, value: Tensor) -> None:
         """DataParallel would make a plain attribute of it. It cuts its copies from one buffer, at any offset."""
-        self._parameters[name] = aligned(value)  # type: ignore[assignment]
+        held: dict[str, Any] = {**self._parameters, name: aligned(value)}
         if name == "qweight":  # a replica lists no other parameter, so this would pass for the model's dtype
-            self._parameters = {_REPLICA_ANCHOR: value.new_empty(0, dtype=self.quant.dtype), **self._parameters}  # type: ignore[dict-item]
+            held = {_REPLICA_ANCHOR: value.new_empty(0, dtype=self.quant.dtype), **held}
+        self._parameters = held
 
     def _assign_weight(self, value: Tensor) -> None:
         """Another layer's weight ties the two, as it would dense layers. Any other value is an edit."""

@@ -116,7 +116,7 @@ def _meta_as_gpu(free, batch_sizes):
         patch.object(gptq, "range", first_columns, create=True),
         patch.object(LlamaForCausalLM, "generate", _last_step),
         patch.object(LlamaForCausalLM, "batch_sizes", batch_sizes, create=True),
-        patch("torch.optim.adam._device_dtype_check_for_fused"),
+        patch("torch.optim.adam._device_dtype_check_for_fused", lambda parameter: None),
     ]
     with ExitStack() as stack:
         for each in patches:

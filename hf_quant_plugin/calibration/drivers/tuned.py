@@ -52,9 +52,7 @@ class TunedDriver(GptqDriver):
             return
         steps = max(1, self.config.tuning_steps // 4)
         model, device = self.model, workspace.device
-        gains = sum(
-            layer.quant.out_features * -(-layer.quant.in_features // layer.quant.group_size) for layer in calibrated
-        )
+        gains = sum(layer.quant.out_features * layer.quant.in_features / layer.quant.group_size for layer in calibrated)
         visitors = choose_visitors(model, workspace.limits.model_bytes - _BYTES_PER_GAIN * gains, bytes_per_float=4)
         with (
             restoring_tables([model]),

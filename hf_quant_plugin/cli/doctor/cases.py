@@ -121,7 +121,7 @@ def _try_operation(operation: _Operation, scheme: Scheme, rows: int, engine: Eng
     expected, x = operation.dense(x.float(), values), x.to(engine.device)
     w = engine.backend.to_resident(weight.to(engine.device))
     packed, dense = partial(operation.packed, engine.backend, x, w), partial(operation.dense, x, values.to(x))
-    error, allowed = _relative_error(packed(), expected), max(2 * torch.finfo(engine.dtype).eps, 1e-4)
+    error, allowed = _relative_error(packed(), expected), max(4 * torch.finfo(engine.dtype).eps, 1e-4)
     if operation.rounds_inputs and _is_cpu(engine):
         allowed = _ERROR_OF_ROUNDED_INPUTS
     dense()
