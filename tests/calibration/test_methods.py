@@ -8,8 +8,8 @@ from support.calibrating import SAMPLES, calibrate, same_tensors, unseen_logits,
 from support.models import KINDS, edited_copy, load, logits, quantize, read_config, relative_error
 
 from hf_quant_plugin import QuantConfig, report
-from hf_quant_plugin.calibration import store
-from hf_quant_plugin.calibration.limits import Limits, tuning
+from hf_quant_plugin.calibration import store, tuning
+from hf_quant_plugin.calibration.limits import Limits
 from hf_quant_plugin.calibration.memo import Memo
 from hf_quant_plugin.nn.layer import QuantLayer
 
