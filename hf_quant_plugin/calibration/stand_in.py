@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 from ..data.samples import Inputs
 from ..kernels.resident import to_stream
 from ..methods.rtn import rtn
+from ..methods.widths import bytes_per_value
 from ..nn.convert import can_pack, matrix_shape
 from ..structure.finite import has_finite_output, not_finite_error
 from ..structure.nested import leaves, map_leaves
@@ -27,7 +28,6 @@ from .streaming import choose_visitors, streaming
 from .workspace import Workspace
 
 _SCHEME = Scheme(8, 64)
-_BYTES_PER_WEIGHT = 1 + 3 / 64
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def using_stand_in(model: PreTrainedModel, workspace: Workspace) -> Iterator[Pre
     """Gives a frozen copy that runs on the compute device, with every matrix at 8 bits and the rest in fp32."""
     weights = {id(module.weight): module.weight for module in model.modules() if can_pack(module)}
     stand_in = copy.deepcopy(model, weights)  # the memo shares those weights, rather than copying them
-    visitors = choose_visitors(stand_in, workspace.limits.model_bytes, _BYTES_PER_WEIGHT)
+    visitors = choose_visitors(stand_in, workspace.limits.model_bytes, bytes_per_value(_SCHEME))
     on_host = {module for block in visitors for module in block.modules()}
     owners: dict[int, Any] = {}
     for layer in [module for module in stand_in.modules() if can_pack(module)]:

@@ -16,6 +16,7 @@ from ..compat import loader, patches
 from ..compat.call import Request, current_request
 from ..compat.ties import restore_dense_ties
 from ..config import QuantConfig, as_saved, format_version, needs_data, resolve_defaults
+from ..methods.widths import bytes_per_value
 from ..nn.convert import dequantize_layers
 from ..nn.layer import QuantLayer
 from ..nn.state_dict import describe_layer
@@ -106,7 +107,7 @@ class Quantizer(HfQuantizer):
         """About the bytes that one value will take, for `device_map="auto"`."""
         if self._streaming is None or param_name not in self._streaming.pending:
             return param.element_size()
-        return sizing.bytes_per_value(self._streaming.pending[param_name])
+        return bytes_per_value(self._streaming.pending[param_name])
 
     def adjust_max_memory(self, max_memory: sizing.MaxMemory, *args: object, **kwargs: object) -> sizing.MaxMemory:
         loading = self._streaming

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..calibration.limits import free_device_memory
 from ..kernels.triton.backend import SLAB_ELEMENTS
 from ..methods.grid import DEVICE_SLAB
+from ..methods.widths import bytes_per_value
 from ..tensor.scheme import Scheme
 
 MaxMemory = Mapping[int | str, int]
@@ -17,10 +18,6 @@ MaxMemory = Mapping[int | str, int]
 RUNNING_BYTES = 2 * SLAB_ELEMENTS
 _ROUNDING_BYTES_PER_VALUE = 32  # of a slab, in the range search
 _DTYPES_BY_SIZE = {0.25: CustomDtype.INT2, 0.5: CustomDtype.INT4, 1: torch.int8, 2: torch.float16}
-
-
-def bytes_per_value(scheme: Scheme) -> float:
-    return scheme.bits / 8 + 3 / scheme.group_size  # a uniform group has a 2-byte scale and a 1-byte zero point
 
 
 def rounding_bytes(weights: Iterable[Tensor]) -> int:

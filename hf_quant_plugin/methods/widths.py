@@ -22,6 +22,11 @@ def own_scheme(codebook: str) -> Scheme:
     return Scheme(found.bits, found.group_size, True, codebook)
 
 
+def bytes_per_value(scheme: Scheme) -> float:
+    """Estimates a weight's size without its shape. A uniform group has a 2-byte scale and a 1-byte zero point."""
+    return scheme.bits / 8 + 3 / scheme.group_size
+
+
 def list_choices(scheme: Scheme, in_features: int) -> list[Scheme]:
     """Returns the schemes of the same family that fit a layer, from the smallest."""
     if scheme.codebook in GGML_TYPES:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ _EXPERTS = 8
 _TIMED_SECONDS = 0.03
 _ERROR_OF_ROUNDED_INPUTS = 0.03
 _SMALL_MODEL = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+
+_Row = TypeVar("_Row", int, Tensor)
 
 
 class Finding(NamedTuple):
@@ -90,15 +92,20 @@ class _Operation(NamedTuple):
     rounds_inputs: bool = False
 
 
+def _scatter(row: _Row, count: int) -> _Row:
+    """Gives a row of the input its expert, or its place in a table, out of order."""
+    return (5 * row + 3) % count
+
+
 def _indices(x: Tensor, count: int) -> Tensor:
-    return (5 * torch.arange(len(x), device=x.device) + 3) % count
+    return _scatter(torch.arange(len(x), device=x.device), count)
 
 
 def _dense_experts(x: Tensor, values: Tensor) -> Tensor:
     """Row `i` has the expert of row `i % _EXPERTS`."""
     stack, y = values.view(_EXPERTS, -1, SIZE), x.new_empty(len(x), SIZE // _EXPERTS)
     for row in range(min(len(x), _EXPERTS)):
-        y[row::_EXPERTS] = x[row::_EXPERTS] @ stack[(5 * row + 3) % _EXPERTS].T
+        y[row::_EXPERTS] = x[row::_EXPERTS] @ stack[_scatter(row, _EXPERTS)].T
     return y
 
 

@@ -27,7 +27,7 @@ def _choose(
     """Returns the best product that has passed its check, or else the reason that there is none."""
     reason = _NO_PRODUCT
     for product in products_for(w, device_type):
-        checked_in = dtype if dtype in product.dtypes else product.dtypes[0]
+        checked_in = product.dtype_for(dtype)
         if fault := find_fault(product, w.qweight.device, checked_in, w.in_features, w.bits, w.group_size):
             reason = f"torch's {product.name} product cannot be used: {fault}"
         elif may_repack or product.layout is w.layout:
@@ -74,7 +74,7 @@ def _packed_product(x: Tensor, w: ResidentWeight, device_type: str, may_round: b
         return None
     if not 0 < len(x) <= product.most_rows:
         return None
-    dtype = x.dtype if x.dtype in product.dtypes else product.dtypes[0]
+    dtype = product.dtype_for(x.dtype)
     if dtype != x.dtype and (not may_round or x.dtype == torch.float64):
         warn_once(f"torch's {product.name} product would round these exact {x.dtype} inputs; {SLOW_PATH}")
         return None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...tensor.packing import unpack_bytes
 from ..resident import Layout, ResidentWeight
 
 _SIGN_BIT = 0x80
@@ -10,8 +11,8 @@ _SIGN_BIT = 0x80
 
 def _reorder_nibbles(words: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
     """Views the 4-bit codes of `words` as `shape`, permutes them, and returns them as flat int32 words."""
-    pairs = words.contiguous().view(-1).view(torch.uint8)
-    codes = torch.stack([pairs & 15, pairs >> 4], -1).view(shape).permute(order).reshape(-1, 2)
+    rows = words.flatten(1)
+    codes = unpack_bytes(rows, 4, 8 * rows.shape[1]).view(shape).permute(order).reshape(-1, 2)
     return (codes[:, 0] | (codes[:, 1] << 4)).view(torch.int32)
 
 

@@ -26,6 +26,10 @@ class Product:
     most_rows: int = sys.maxsize
     runs_on: Callable[[torch.device], bool] = lambda device: True
 
+    def dtype_for(self, dtype: torch.dtype | None) -> torch.dtype:
+        """Returns the dtype that it computes in, for inputs of `dtype`."""
+        return dtype if dtype in self.dtypes else self.dtypes[0]
+
     def multiply(self, x: Tensor, codes: Tensor, tables: Tables) -> Tensor:
         """Returns `[rows, out]` for `x` of `[rows, in]`, which has the dtype of the tables."""
         factor = tables.input_factor
